@@ -1,0 +1,33 @@
+"""Rewrite, quantize and run ONNX models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onnx_opt.optimizer import optimize as optimize
+    from onnx_opt.rewriter.errors import OnnxOptError as OnnxOptError
+    from onnx_opt.rewriter.io.files import load as load
+    from onnx_opt.rewriter.io.files import save as save
+    from onnx_opt.rewriter.ir.model import Model as Model
+    from onnx_opt.session import Session as Session
+
+# Imported on first use, so that `onnx-opt --help` does not wait for NumPy and onnx.
+_HOMES = {
+    "Model": "rewriter.ir.model",
+    "OnnxOptError": "rewriter.errors",
+    "Session": "session",
+    "load": "rewriter.io.files",
+    "optimize": "optimizer",
+    "save": "rewriter.io.files",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'onnx_opt' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"onnx_opt.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

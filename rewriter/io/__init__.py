@@ -1,0 +1,1 @@
+"""Lossless conversion between files, protos and the graph in memory."""

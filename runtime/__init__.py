@@ -1,0 +1,1 @@
+"""Runs models. Private: use `onnx_opt.Session`."""
