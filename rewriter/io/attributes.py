@@ -30,8 +30,8 @@ def same_meaning(domain: str, op: str, opset: int, other: int) -> bool:
 
 @functools.cache
 def _attribute_types(domain: str, op: str, opset: int) -> dict[str, int]:
-    schema = schema_of(domain, op, opset)
-    return {name: int(attribute.type) for name, attribute in schema.attributes.items()} if schema else {}
+    schema: Any = schema_of(domain, op, opset)
+    return {name: attribute.type.value for name, attribute in schema.attributes.items()} if schema else {}
 
 
 @functools.cache
