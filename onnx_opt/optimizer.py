@@ -17,10 +17,24 @@ def optimize(
     passes: Iterable[str | PassLike] | None = None,
     skip: Iterable[str] = (),
     target: str = "portable",
+    opset: int | None = None,
     fold_limit: int = DEFAULT_FOLD_LIMIT,
 ) -> Model:
     """Return an optimized copy of the model. `passes` runs exactly those passes instead of the target's."""
     result = load(model)
-    chosen = pipeline(target, skip=skip) if passes is None else [get(p) if isinstance(p, str) else p for p in passes]
+    chosen = plan(passes=passes, skip=skip, target=target, opset=opset)
     PassManager(chosen, options=Options(fold_limit=fold_limit)).run(result)
     return result
+
+
+def plan(
+    *, passes: Iterable[str | PassLike] | None, skip: Iterable[str], target: str, opset: int | None
+) -> list[PassLike]:
+    chosen: list[PassLike] = []
+    if opset is not None:
+        from onnx_opt.passes.opset import ConvertOpset  # type: ignore[import-not-found,import-untyped,unused-ignore]
+
+        chosen.append(ConvertOpset(opset))
+    if passes is None:
+        return [*chosen, *pipeline(target, skip=skip)]
+    return [*chosen, *(get(each) if isinstance(each, str) else each for each in passes)]

@@ -1,0 +1,62 @@
+"""What commands print. Results go to standard output, all else to standard error, and names stay text."""
+
+from __future__ import annotations
+
+import enum
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+_JSON_VERSION = 1
+
+
+class ExitCode(enum.IntEnum):
+    FAILED = 1
+    USAGE = 2
+    MISMATCH = 3
+    NOT_VERIFIED = 4
+
+
+def printable(value: object) -> str:
+    """Text with its control characters spelled out, so that no name can steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+
+
+def say(line: str = "") -> None:
+    print(printable(line))
+
+
+def note(line: str) -> None:
+    print(printable(line), file=sys.stderr)
+
+
+def print_json(facts: dict[str, Any]) -> None:
+    print(json.dumps({"version": _JSON_VERSION, **facts}, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, right: Iterable[int] = ()) -> None:
+    """Print aligned columns and an empty line. Those whose index is in `right` are aligned right."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    signs = dict.fromkeys(right, ">")
+    for row in cells:
+        print("  ".join(f"{cell:{signs.get(i, '<')}{widths[i]}}" for i, cell in enumerate(row)).rstrip())
+    print()
+
+
+@contextmanager
+def progress(label: str, total: int | None = None) -> Iterator[Callable[[str], None]]:
+    """Show a bar on standard error, if that is a terminal. Call the result at each step, with what is being done."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn(label), BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda step: bar.update(task, advance=1, description=printable(step))
