@@ -1,9 +1,27 @@
 """What a Session does to its private copy of a model."""
 
+from __future__ import annotations
+
 from onnx_opt.passes.pipelines import pipeline
-from onnx_opt.rewriter import Model, Options, PassManager
+from onnx_opt.rewriter import Model, Options, PassManager, Variable
+from onnx_opt.rewriter.errors import UnsupportedError
+from onnx_opt.rewriter.inference import forget
+from onnx_opt.rewriter.ir import dims
+from onnx_opt.rewriter.ir.info import Info
 
 
-def prepare(model: Model, device: str) -> None:
+def prepare(model: Model, device: str, *, precision: str | None = None, keep_io_types: bool = True) -> None:
+    """Rewrite `model` for "cpu" or "cuda". The GPU's engine applies `precision` itself."""
+    if device == "cpu" and precision in ("fp16", "bf16"):
+        raise UnsupportedError(f"precision {precision} needs device cuda")
     passes = pipeline("cuda" if device == "cuda" else "portable")
     PassManager(passes, options=Options(for_runtime=True)).run(model)
+
+
+def free_input_dims(model: Model) -> None:
+    """Stop assuming that input axes with one name have one size."""
+    for tensor in model.graph.inputs:
+        if isinstance(tensor, Variable) and tensor.shape is not None:
+            shape = tuple(dim if isinstance(dim, int) else dims.unknown() for dim in tensor.shape)
+            tensor.learn(Info(tensor.dtype, shape))
+    forget(model.graph)

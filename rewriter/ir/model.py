@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -46,6 +47,17 @@ class Model:
         from onnx_opt.rewriter.io.writer import to_proto  # the writer imports this module
 
         return to_proto(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickled as its proto with the weights apart, so neither its depth nor its size is a limit."""
+        from onnx_opt.rewriter.io.reader import from_proto
+        from onnx_opt.rewriter.io.writer import to_skeleton
+
+        skeleton = to_skeleton(self)
+        for tensor, payload in skeleton.nested:
+            tensor.raw_data = payload.tobytes()
+        payloads = [None if data is None else data.ravel().view("uint8") for data in skeleton.payloads]
+        return from_proto, (skeleton.proto, None, payloads)
 
     def __repr__(self) -> str:
         return f"Model({self.graph.name!r}, opset {self.opset}, {len(self.graph.nodes)} nodes)"

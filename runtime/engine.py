@@ -1,0 +1,39 @@
+"""What a Session needs of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from onnx_opt.rewriter import Tensor
+from onnx_opt.rewriter.ir.dtypes import DType
+from onnx_opt.runtime.profile import KernelRecord
+
+
+class Binding(Protocol):
+    """Fixed buffers on the device, by name: write `inputs`, call `run`, read `outputs`."""
+
+    @property
+    def inputs(self) -> Mapping[str, Any]: ...
+
+    @property
+    def outputs(self) -> Mapping[str, Any]: ...
+
+    def run(self) -> object: ...
+
+
+class Engine(Protocol):
+    """Runs one prepared graph on checked inputs. Threads can share it."""
+
+    def accept(self, value: Any) -> Any:
+        """A value on this device as something with a shape and a dtype; any other value unchanged."""
+
+    def io_dtype(self, dtype: DType) -> DType:
+        """The type in which an input or output of this type is exchanged."""
+
+    def run(self, inputs: Mapping[Tensor, Any]) -> list[Any]:
+        """Every output, owned by the caller."""
+
+    def bind(self, inputs: Mapping[Tensor, Any]) -> Binding: ...
+
+    def profile(self, inputs: Mapping[Tensor, Any]) -> list[KernelRecord]: ...
