@@ -1,0 +1,188 @@
+"""The pass that carries every node, one change of its operator at a time, to another opset."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+from onnx_opt.passes.opset.adapter import CannotConvertError, require
+from onnx_opt.passes.opset.downgrades import DOWNGRADES
+from onnx_opt.passes.opset.upgrades import UPGRADES
+from onnx_opt.rewriter import Model, Node, Pass, Rewriter, Tensor
+from onnx_opt.rewriter.errors import InputError, UnsupportedError
+from onnx_opt.rewriter.io.attributes import default_attribute, same_meaning, schema_of
+from onnx_opt.rewriter.io.reader import instantiate
+from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.rewriter.ir.node import standard_as_empty
+from onnx_opt.rewriter.literals import lift_constant_nodes
+from onnx_opt.rewriter.passes import OLDEST_OPSET
+
+OLDEST_TARGET = 11
+NEWEST_OPSET = 29
+"""The last opset whose changes the adapters cover."""
+
+FunctionKey = tuple[str, str, str]
+
+
+class ConvertOpset(Pass):
+    """Convert the model to version `opset` of the standard operators, or raise UnsupportedError."""
+
+    name = "convert-opset"
+    description = "Convert the model to another version of the standard operators."
+
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+
+    def run(self, rw: Rewriter) -> None:
+        model = rw.model
+        if model.opset == self.opset:
+            return
+        self._check_range(model)
+        _convert_functions(rw, self.opset)
+        for node in rw.nodes():
+            if not node.domain and node.opset != self.opset and not model.function_of(node):
+                self._convert(rw, node)
+        model.opsets[""] = self.opset
+        for graph in (model.graph, *model.graph.subgraphs(recursive=True)):
+            graph.opset = self.opset
+        _raise_ir_version(model)
+        rw.changes += 1
+
+    def _check_range(self, model: Model) -> None:
+        newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+        if not OLDEST_TARGET <= self.opset <= newest:
+            raise InputError(f"cannot convert to opset {self.opset}; choose one from {OLDEST_TARGET} to {newest}")
+        if "" in model.opsets and not OLDEST_OPSET <= model.opset <= newest:
+            raise UnsupportedError(
+                f"cannot convert from opset {model.opset}, only from {OLDEST_OPSET} to {newest}; "
+                "keep the model's opset, or export it again"
+            )
+
+    def _convert(self, rw: Rewriter, node: Node) -> None:
+        source, label = node.opset, node.label
+        try:
+            require(schema_of("", node.op, source), f"opset {source} has no such operator")
+            while node.opset != self.opset and any(tensor.is_used for tensor in node.outputs):
+                (_step_up if node.opset < self.opset else _step_down)(rw, node)
+            if node.opset == self.opset and not same_meaning("", node.op, source, self.opset):
+                _check_signature(node)
+        except CannotConvertError as reason:
+            raise UnsupportedError(
+                f"{label} cannot be converted from opset {source} to {self.opset}: {reason}; "
+                "choose another opset, or keep the model's"
+            ) from None
+
+
+def _step_up(rw: Rewriter, node: Node) -> None:
+    node.opset += 1
+    if adapter := UPGRADES.get((node.op, node.opset)):
+        adapter(rw, node)
+
+
+def _step_down(rw: Rewriter, node: Node) -> None:
+    if adapter := DOWNGRADES.get((node.op, node.opset)):
+        adapter(rw, node)
+    if not any(tensor.is_used for tensor in node.outputs):
+        return
+    older = schema_of("", node.op, node.opset - 1)
+    if older is None:
+        raise CannotConvertError(f"the operator does not exist before opset {node.opset}")
+    for name in [name for name in node.attrs if name not in older.attributes]:
+        default = default_attribute("", node.op, node.opset, name)
+        require(node.attrs.pop(name) == default, f"its attribute {name} does not exist before opset {node.opset}")
+    node.opset -= 1
+
+
+def _check_signature(node: Node) -> None:
+    schema = onnx.defs.get_schema(node.op, node.opset)
+    require(not schema.deprecated, "the operator is deprecated there")
+    require(schema.min_input <= len(node.inputs) <= schema.max_input, "it has another number of inputs there")
+    require(len(node.outputs) <= schema.max_output, "it has fewer outputs there")
+    bound: dict[str, str] = {}
+    for tensors, formals in zip((node.inputs, node.outputs), _parameters(node.op, node.opset), strict=True):
+        for index, tensor in enumerate(tensors):
+            variable, allowed = formals[min(index, len(formals) - 1)]
+            if kind := _type_name(tensor):
+                require(any(kind in each for each in allowed), f"{tensor.name!r} cannot be {tensor.dtype} there")
+                require(not variable or bound.setdefault(variable, kind) == kind, "its types must be equal there")
+
+
+@functools.cache
+def _parameters(op: str, opset: int) -> list[list[tuple[str, frozenset[str]]]]:
+    """For each input and output: its type variable, if all that share it must be equal, and the allowed types."""
+    schema = onnx.defs.get_schema(op, opset)
+    return [
+        [(formal.type_str if formal.is_homogeneous else "", frozenset(formal.types)) for formal in formals]
+        for formals in (schema.inputs, schema.outputs)
+    ]
+
+
+def _type_name(tensor: Tensor) -> str:
+    if not tensor.name or tensor.dtype is None:
+        return ""
+    return f"({onnx.TensorProto.DataType.Name(dtypes.to_onnx(tensor.dtype)).lower()})"
+
+
+def _convert_functions(rw: Rewriter, opset: int) -> None:
+    """Relabel the local functions that need no other change. The rest are inlined: adapters need types and values."""
+    functions = rw.model.functions
+    inlined = {key for key, function in functions.items() if not _holds_in(function, opset)}
+    while callers := {key for key in functions.keys() - inlined if inlined & _callees(functions[key])}:
+        inlined |= callers
+    for _ in range(len(inlined)):
+        if not _inline_calls(rw, inlined):
+            break
+    if inlined:
+        lift_constant_nodes(rw)
+    rw.model.functions = {key: _relabelled(body, opset) for key, body in functions.items() if key not in inlined}
+
+
+def _inline_calls(rw: Rewriter, keys: set[FunctionKey]) -> bool:
+    found = False
+    for call in rw.nodes():
+        if (key := (call.domain, call.op, call.overload)) in keys:
+            function, found = rw.model.functions[key], True
+            nodes, results = instantiate(function, call, rw.model.opsets)
+            for entry in function.opset_import:
+                rw.model.opsets.setdefault(standard_as_empty(entry.domain), entry.version)
+            rw.insert(nodes)
+            for old, new in zip(list(call.outputs), results, strict=False):
+                if old.is_used:
+                    rw.replace(old, new)
+    return found
+
+
+def _holds_in(function: onnx.FunctionProto, opset: int) -> bool:
+    source = next((entry.version for entry in function.opset_import if not standard_as_empty(entry.domain)), opset)
+    ops = {node.op_type for node in _walk(function.node) if not standard_as_empty(node.domain)}
+    if source > opset:
+        return all(same_meaning("", op, source, opset) for op in ops)
+    return not any(op in ops and source < changed <= opset for op, changed in UPGRADES)
+
+
+def _callees(function: onnx.FunctionProto) -> set[FunctionKey]:
+    return {(standard_as_empty(node.domain), node.op_type, node.overload) for node in _walk(function.node)}
+
+
+def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            for graph in (attribute.g, *attribute.graphs):
+                yield from _walk(graph.node)
+
+
+def _relabelled(function: onnx.FunctionProto, opset: int) -> onnx.FunctionProto:
+    twin = onnx.FunctionProto()
+    twin.CopyFrom(function)
+    for entry in twin.opset_import:
+        if not standard_as_empty(entry.domain):
+            entry.version = opset
+    return twin
+
+
+def _raise_ir_version(model: Model) -> None:
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset)])
+    model.ir_version = max(model.ir_version, needed)
