@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
+from onnx_opt.rewriter.elements import with_elements
 from onnx_opt.rewriter.errors import OnnxOptError
 from onnx_opt.rewriter.io.attributes import schema_of, to_attribute
 from onnx_opt.rewriter.io.declarations import declared_dims
@@ -72,6 +73,8 @@ def output_infos(node: Node, inputs: Sequence[Info | None]) -> Sequence[Info]:
         infos = shape_rule_infos(node, operator, inputs)
         if operator and all(x is None or x.is_constant for x in inputs) and _is_worth_computing(infos):
             return _computed(node, operator, inputs) or infos
+        if len(infos) == 1 and infos[0].value is None:
+            return (with_elements(node, inputs, infos[0]),)
     except BAD_ARGUMENTS:
         return ()
     return infos
@@ -101,11 +104,7 @@ def is_foldable(node: Node, operator: Operator, inputs: Sequence[Info | None]) -
 
 
 def _more_telling(old: dims.Dim, new: dims.Dim) -> dims.Dim:
-    if isinstance(new, int):
-        return new
-    if isinstance(old, int) or "?" in repr(new):
-        return new if dims.is_unknown(old) and not dims.is_unknown(new) else old
-    return new if "?" in repr(old) or len(repr(new)) < len(repr(old)) else old
+    return new if isinstance(new, int) or (new != old and dims.vagueness(new) < dims.vagueness(old)) else old
 
 
 def _is_worth_computing(infos: Sequence[Info]) -> bool:

@@ -19,7 +19,7 @@ from onnx_opt.rewriter.ir.tensors import Constant, Tensor
 Captures: TypeAlias = Mapping[str, Any]
 MATCHED_NODES = "matched nodes"  # not an identifier, so no rule's capture can clash with it
 
-_COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Xor", "Equal", "Sum", "BitwiseAnd", "BitwiseOr", "BitwiseXor"})
+COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Xor", "Equal", "Sum", "BitwiseAnd", "BitwiseOr", "BitwiseXor"})
 
 
 class Pattern:
@@ -106,7 +106,7 @@ class Op(Pattern):
         if any(attribute(node, name) != value for name, value in self.attrs.items()):
             return
         tensors = [node.input(index) for index in range(len(self.inputs))]
-        swappable = len(tensors) == 2 and node.op in _COMMUTATIVE and not node.domain and tensors[0] is not tensors[1]
+        swappable = len(tensors) == 2 and node.op in COMMUTATIVE and not node.domain and tensors[0] is not tensors[1]
         seen = {**captures, MATCHED_NODES: (*captures.get(MATCHED_NODES, ()), node)}
         for named in _bind(seen, self.name, node):
             yield from _match_all(self.inputs, tensors, named)

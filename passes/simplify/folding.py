@@ -7,6 +7,7 @@ import numpy as np
 from onnx_opt.rewriter import Constant, Node, Pass, Rewriter
 from onnx_opt.rewriter.inference import BAD_ARGUMENTS, input_infos, is_foldable
 from onnx_opt.rewriter.ir import dims, dtypes
+from onnx_opt.rewriter.literals import lift_constant_node
 from onnx_opt.rewriter.ops import definition
 
 # Folding these would undo quantization, or belongs to a pass of its own.
@@ -21,7 +22,9 @@ class FoldConstants(Pass):
         for node in rw.nodes():
             if node.op in _NEVER_FOLDED or node.name in rw.options.keep:
                 continue
-            if all(tensor.info.is_constant for tensor in node.outputs):
+            if node.is_op("Constant") and not node.outputs[0].info.is_constant:
+                lift_constant_node(rw, node)
+            elif all(tensor.info.is_constant for tensor in node.outputs):
                 for tensor in list(node.outputs):
                     if tensor.outputs or not (node.is_op("Identity") and isinstance(node.inputs[0], Constant)):
                         rw.replace(tensor, tensor.info.array)

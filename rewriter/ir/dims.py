@@ -19,6 +19,9 @@ Bounds: TypeAlias = tuple[float, float]
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Kind: TypeAlias = Literal["named", "unknown", "floordiv", "min", "max", "broadcast"]
 
+LARGEST_SIZE = 2**31 - 1
+"""No symbolic size is taken to exceed this, which exporters write to mean "to the end"."""
+
 # A longer expression is replaced by an unknown, which keeps inference linear in the graph's size.
 _LONGEST_TEXT = 600
 _serial = itertools.count()
@@ -117,6 +120,12 @@ def is_unknown(dim: Dim) -> bool:
     return isinstance(dim, Sym) and (atom := dim.atom) is not None and atom.kind == "unknown"
 
 
+def vagueness(dim: Dim) -> tuple[bool, bool, int]:
+    """Orders expressions for one size, the most telling first."""
+    text = repr(dim) if isinstance(dim, Sym) else ""
+    return is_unknown(dim), "?" in text, len(text)
+
+
 def is_static(shape: Iterable[Dim] | None) -> bool:
     return shape is not None and not any(isinstance(dim, Sym) for dim in shape)
 
@@ -208,6 +217,13 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
         step = _polynomial({tuple(sorted((Counter(monomial) - Counter(divisor)).elements())): coefficient // factor})
         quotient, a = quotient + step, a - step * b
     return quotient
+
+
+def vanishes_with(a: Dim, b: Dim) -> bool:
+    """Whether a is zero for every input that makes b zero."""
+    if isinstance(b, Sym) and len(b.terms) == 1:
+        return all(exact_quotient(a, Sym({(atom,): 1})) is not None for atom in next(iter(b.terms)))
+    return exact_quotient(a, b) is not None
 
 
 def evaluate(dim: Dim, sizes: Mapping[Atom, int]) -> int:

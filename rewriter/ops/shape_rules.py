@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from onnx_opt.rewriter.ir.dims import broadcast_shapes
-from onnx_opt.rewriter.ir.dtypes import BOOL
-from onnx_opt.rewriter.ir.info import Info
+import numpy as np
+
+from onnx_opt.rewriter.ir.dims import Dim, Shape, broadcast_shapes
+from onnx_opt.rewriter.ir.dtypes import BOOL, INT64, Array
+from onnx_opt.rewriter.ir.info import TRACKED_ELEMENTS, Info
 
 
 def like_first(x: Info, *_: Info | None, **__: object) -> Info:
@@ -31,3 +33,22 @@ def normal_axis(axis: int, rank: int) -> int:
 
 def normal_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
     return tuple(normal_axis(int(axis), rank) for axis in axes)
+
+
+def as_sizes(elements: Sequence[Dim]) -> Shape:
+    """Elements that an operator takes as sizes, so that none is negative in a run that succeeds."""
+    if any(isinstance(element, int) and element < 0 for element in elements):
+        raise ValueError(f"the sizes {list(elements)} include a negative one")
+    return tuple(elements)
+
+
+def tracked(x: Info) -> Array | None:
+    """The elements of a small tensor. Those of an integer vector that are not known are new unknowns."""
+    if x.value is not None or x.dtype != INT64 or x.shape is None or x.rank != 1 or not isinstance(x.shape[0], int):
+        return x.value
+    return np.array(x.elements, object) if x.shape[0] <= TRACKED_ELEMENTS else None
+
+
+def carrying(x: Info, value: Array) -> Info:
+    """A tensor of the same type whose elements, symbolic or not, were taken from those of `x`."""
+    return Info.holding(value, INT64 if x.dtype is None else x.dtype) if value.dtype == object else Info.of(value)
