@@ -46,4 +46,9 @@ def bits(dtype: DType) -> int:
     """Bits that one element takes in a file, where the narrowest types are packed."""
     if dtype.itemsize > 1 or dtype == BOOL:
         return 8 * dtype.itemsize
-    return int((ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(dtype).bits)
+    return int(limits(dtype).bits)
+
+
+def limits(dtype: DType) -> Any:
+    """The `finfo` or `iinfo` of any numeric type."""
+    return (ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(dtype)

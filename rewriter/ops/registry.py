@@ -7,7 +7,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, Unpack, get_args, get_origin
 
 import numpy as np
 
@@ -65,9 +65,8 @@ class Operator:
         return keywords
 
     def unknown_attributes(self, node: Node) -> list[str]:
-        wanted = _parameters(self.compute)
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values())
-        return [] if takes_any else [name for name in node.attrs if name not in wanted]
+        known = _attribute_names(self.compute)
+        return [] if known is None else [name for name in node.attrs if name not in known]
 
     def run(self, xp: XP, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> tuple[Value, ...]:
         inputs = without_trailing_gaps(inputs)
@@ -82,6 +81,8 @@ class Operator:
 
 
 _OPERATORS: dict[tuple[str, str], list[Operator]] = defaultdict(list)
+# ONNX Runtime's tools put these in the standard domain at any opset.
+_WRITTEN_WITHOUT_SCHEMA = frozenset({"LayerNormalization", "SimplifiedLayerNormalization"})
 
 
 def operator(
@@ -145,7 +146,7 @@ def without_trailing_gaps(inputs: Sequence[Any]) -> Sequence[Any]:
 
 @functools.cache
 def _lookup(domain: str, name: str, opset: int) -> Operator | None:
-    if not domain and schema_of(domain, name, opset) is None:
+    if not domain and name not in _WRITTEN_WITHOUT_SCHEMA and schema_of(domain, name, opset) is None:
         return None
     return next((version for version in reversed(_OPERATORS.get((domain, name), ())) if version.since <= opset), None)
 
@@ -153,6 +154,18 @@ def _lookup(domain: str, name: str, opset: int) -> Operator | None:
 @functools.cache
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(function).parameters
+
+
+@functools.cache
+def _attribute_names(compute: Callable[..., Any]) -> frozenset[str] | None:
+    """None if it takes any. A `**keywords: Unpack[...]` parameter takes the keys of that TypedDict."""
+    names = set(_parameters(compute))
+    for parameter in _parameters(compute).values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            if get_origin(parameter.annotation) is not Unpack:
+                return None
+            names.update(get_args(parameter.annotation)[0].__annotations__)
+    return frozenset(names)
 
 
 def _is_narrow_float(value: Value) -> bool:
