@@ -32,6 +32,7 @@ def infer_graph(graph: Graph) -> None:
 def infer_node(node: Node) -> None:
     """Update what is known of the node's outputs, and mark their users stale if that changed."""
     for graph in node.subgraphs():
+        _infer_body_inputs(node, graph)
         infer_graph(graph)
     infos = output_infos(node, input_infos(node))
     for tensor, info in zip(node.outputs, infos, strict=False):
@@ -57,7 +58,7 @@ def forget(graph: Graph) -> None:
     """Drop all that was inferred, after an edit that changes what tensors mean, such as new input shapes."""
     for node in graph.walk():
         node.stale = True
-        for tensor in node.outputs:
+        for tensor in (*node.outputs, *(tensor for body in node.subgraphs() for tensor in body.inputs)):
             if isinstance(tensor, Variable):
                 tensor.learn(Info(tensor.dtype))
 
@@ -101,6 +102,19 @@ def is_foldable(node: Node, operator: Operator, inputs: Sequence[Info | None]) -
         return check is None or check(*without_trailing_gaps(inputs), **operator.arguments(node, check))
     except NotKnownError:
         return False
+
+
+def _infer_body_inputs(node: Node, body: Graph) -> None:
+    operator = definition(node)
+    if operator is None or operator.body_inputs is None:
+        return
+    try:
+        infos = operator.body_inputs(*input_infos(node), **operator.arguments(node, operator.body_inputs))
+    except BAD_ARGUMENTS:
+        return
+    for tensor, info in zip(body.inputs, infos, strict=False):
+        if isinstance(tensor, Variable):
+            refine(tensor, info)
 
 
 def _more_telling(old: dims.Dim, new: dims.Dim) -> dims.Dim:

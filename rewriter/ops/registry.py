@@ -53,6 +53,7 @@ class Operator:
     random: bool
     numpy_only: bool
     foldable: Callable[..., bool] | None
+    body_inputs: Callable[..., Sequence[Info]] | None = None
 
     def arguments(self, node: Node, function: Callable[..., Any]) -> dict[str, Any]:
         """The keywords that `function`, one of this operator's, takes for `node`."""
@@ -97,6 +98,7 @@ def operator(
     random: bool = False,
     numpy_only: bool = False,
     foldable: Callable[..., bool] | None = None,
+    body_inputs: Callable[..., Sequence[Info]] | None = None,
 ) -> Callable[[F], F]:
     """Define an operator as `compute(xp, *inputs, **attributes)`, which never changes its inputs.
 
@@ -113,15 +115,15 @@ def operator(
     random: two runs can differ, so nodes are neither folded nor merged.
     numpy_only: it always runs on the host.
     foldable: takes what `shape` takes; False where runtimes disagree on the result, so passes leave the node.
+    body_inputs: takes what `shape` takes, and returns what holds for its subgraph's inputs on every call.
     """
 
     def register(compute: F) -> F:
         positions = frozenset(list(_parameters(compute)).index(parameter) - 1 for parameter in host)
         versions = _OPERATORS[domain, name]
         versions[:] = [version for version in versions if version.since != since]
-        versions.append(
-            Operator(domain, name, since, compute, shape, positions, pointwise, widen, random, numpy_only, foldable)
-        )
+        traits = pointwise, widen, random, numpy_only
+        versions.append(Operator(domain, name, since, compute, shape, positions, *traits, foldable, body_inputs))
         versions.sort(key=lambda version: version.since)
         _lookup.cache_clear()
         return compute

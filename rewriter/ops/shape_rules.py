@@ -5,12 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx_opt.rewriter.ir.dims import Dim, Shape, broadcast_shapes
-from onnx_opt.rewriter.ir.dtypes import BOOL, INT64, Array
+from onnx_opt.rewriter.ir.dtypes import BOOL, INT64, Array, from_onnx
 from onnx_opt.rewriter.ir.info import TRACKED_ELEMENTS, Info
 
 
 def like_first(x: Info, *_: Info | None, **__: object) -> Info:
     return Info(x.dtype, x.shape)
+
+
+def retyped(x: Info, *, dtype: int | None = None, **_: object) -> Info:
+    """The input's shape, with the element type that the attribute `dtype` names, if any."""
+    return Info(from_onnx(dtype) if dtype else x.dtype, x.shape)
 
 
 def broadcasting(*inputs: Info | None, **_: object) -> Info:
