@@ -1,6 +1,7 @@
 """Activation functions."""
 
 import math
+from collections.abc import Callable
 
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.shape_rules import like_first
@@ -95,3 +96,36 @@ def gelu(xp: XP, x: Value, *, approximate: str = "none") -> Value:
 @operator("Shrink", shape=like_first, pointwise=True, widen=True)
 def shrink(xp: XP, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     return xp.where(x < -lambd, x + bias, xp.where(x > lambd, x - bias, 0)).astype(x.dtype)
+
+
+def _tanh(xp: XP, x: Value) -> Value:
+    return xp.tanh(x)
+
+
+def _affine(xp: XP, x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return x * alpha + beta
+
+
+def _scaled_tanh(xp: XP, x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return xp.tanh(x * beta) * alpha
+
+
+def _parametric_softplus(xp: XP, x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return softplus(xp, x * beta) * alpha
+
+
+NAMED_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
+    "affine": (_affine, ("alpha", "beta")),
+    "elu": (elu, ("alpha",)),
+    "hardsigmoid": (hard_sigmoid, ("alpha", "beta")),
+    "leakyrelu": (leaky_relu, ("alpha",)),
+    "parametricsoftplus": (_parametric_softplus, ("alpha", "beta")),
+    "relu": (relu, ()),
+    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
+    "sigmoid": (sigmoid, ()),
+    "softplus": (softplus, ()),
+    "softsign": (softsign, ()),
+    "tanh": (_tanh, ()),
+    "thresholdedrelu": (thresholded_relu, ("alpha",)),
+}
+"""The functions that recurrent and fused operators name in an attribute, in lower case, with their parameters."""

@@ -104,7 +104,7 @@ def _power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
     fraction, exponent = np.frexp(clipped)
     is_number = ~np.isnan(size) if saturate else clipped == size
     codes = np.where(is_number, exponent + 126 + (fraction >= thresholds[round_mode]), 255)
-    return np.asarray(codes, dtypes.UINT8).view(_EXPONENT_ONLY)
+    return np.asarray(codes.astype(dtypes.UINT8).view(_EXPONENT_ONLY))
 
 
 def _printed(x: Array) -> Array:

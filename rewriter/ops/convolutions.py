@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Unpack
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -33,7 +33,7 @@ def kernel_of(w: Sequence[Dim], kernel_shape: Sequence[int] = ()) -> tuple[int, 
     return tuple(kernel_shape)
 
 
-def conv_shape(x: Info, w: Info, *_: Info | None, group: int = 1, **window: Unpack[WindowAttributes]) -> Info:
+def conv_shape(x: Info, w: Info, *_: Info | None, group: int = 1, **window: Any) -> Info:
     output = _windows(x.dims, w.dims, group, window).output
     return x.reshaped((x.dims[0], w.dims[0], *output))
 
@@ -73,7 +73,7 @@ def conv_integer(
     return _convolve(xp, padded, w, group, windows, functools.partial(integer_matmul, xp, a_zero=w_zero, b_zero=x_zero))
 
 
-def _windows(x: Shape, w: Shape, group: int, window: WindowAttributes) -> Windows:
+def _windows(x: Shape, w: Shape, group: int, window: Mapping[str, Any]) -> Windows:
     if len(x) != len(w) or len(x) < 3:
         raise ValueError(f"an input of rank {len(x)} and weights of rank {len(w)} cannot be convolved")
     require_equal(x[1], w[1] * group, "the channels of the input and of the weights")

@@ -28,9 +28,9 @@ def _max_pool_shape(x: Info, **attributes: Any) -> tuple[Info, Info]:
     return y, Info(dtypes.INT64, y.shape)
 
 
-def _is_padded_alike(x: Info, *, auto_pad: str = "NOTSET", **_: object) -> bool:
-    """Runtimes disagree on automatic padding with dilations, long strides or `ceil_mode`."""
-    return auto_pad == "NOTSET"
+def _is_padded_alike(x: Info, *, auto_pad: str = "NOTSET", ceil_mode: int = 0, **_: object) -> bool:
+    """Runtimes disagree on corners of automatic padding, and on the cells that `ceil_mode` adds."""
+    return auto_pad == "NOTSET" and not ceil_mode
 
 
 @operator("MaxPool", shape=_max_pool_shape, widen=True, foldable=_is_padded_alike)
@@ -55,11 +55,15 @@ def lp_pool(xp: XP, x: Value, *, p: int = 2, **window: Unpack[PoolAttributes]) -
 
 
 def cell_counts(windows: Windows, *, with_padding: bool) -> dtypes.Array:
-    """How many cells each window averages. Those that only `ceil_mode` adds never count."""
-    counts = []
+    """How many cells each window averages.
+
+    ONNX's text leaves open whether the cells that `ceil_mode` adds are padding. Its tests count them in dilated
+    windows. PyTorch, which has no such windows, and ONNX Runtime do not count them, and exported models rely on that.
+    """
+    counts, with_overhang = [], with_padding and max(windows.dilations) > 1
     for axis, size in enumerate(windows.sizes):
         lengths: Any = [windows.before[axis], size, windows.after[axis], windows.overhang[axis]]
-        counted = np.repeat([with_padding, 1, with_padding, 0], lengths)
+        counted = np.repeat([with_padding, 1, with_padding, with_overhang], lengths)
         counts.append(np.sum([counted[tap] for tap in windows.axis_taps(axis)], axis=0))
     return np.asarray(functools.reduce(np.multiply.outer, counts))
 

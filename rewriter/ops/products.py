@@ -66,9 +66,10 @@ def integer_matmul(xp: XP, a: Value, b: Value, a_zero: Value = None, b_zero: Val
 
 
 def gemm_shape(a: Info, b: Info, *_: Info | None, transA: int = 0, transB: int = 0, **__: object) -> Info:
-    if a.rank != 2 or b.rank != 2:
-        raise ValueError("Gemm takes two matrices")
-    return a.reshaped(product_shape(a.dims[::-1] if transA else a.dims, b.dims[::-1] if transB else b.dims))
+    if b.rank != 2:
+        raise ValueError(f"the second factor must be a matrix, but has rank {b.rank}")
+    left = (*a.dims[:-2], *a.dims[-2:][::-1]) if transA else a.dims
+    return a.reshaped(product_shape(left, b.dims[::-1] if transB else b.dims))
 
 
 @operator("Gemm", since=7, shape=gemm_shape)
@@ -78,7 +79,7 @@ def gemm(
     shape, dtype = gemm_shape(Info(shape=a.shape), Info(shape=b.shape), transA=transA, transB=transB).dims, a.dtype
     if xp is np:
         a, b = widened(a), widened(b)
-    y = matmul(xp, a.transpose(1, 0) if transA else a, b.transpose(1, 0) if transB else b)
+    y = matmul(xp, xp.swapaxes(a, -1, -2) if transA and a.ndim > 1 else a, b.transpose(1, 0) if transB else b)
     if alpha != 1:
         y = widened(y) * alpha
     if c is not None and beta != 0:
