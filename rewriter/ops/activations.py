@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.shape_rules import like_first
-from onnx_opt.rewriter.ops.special import erf
+from onnx_opt.rewriter.ops.special import blockwise, erf
 
 
 @operator("Relu", shape=like_first, pointwise=True, widen=True)
@@ -88,9 +88,14 @@ def mish(xp: XP, x: Value) -> Value:
 
 @operator("Gelu", shape=like_first, pointwise=True, widen=True)
 def gelu(xp: XP, x: Value, *, approximate: str = "none") -> Value:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * (1 + erf(xp, x * math.sqrt(0.5)))
+    def formula(x: Value) -> Value:
+        if approximate == "tanh":
+            return 0.5 * x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return 0.5 * x * (1 + erf(xp, x * math.sqrt(0.5)))
+
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"the approximation {approximate!r} is unknown")
+    return blockwise(xp, formula, x)
 
 
 @operator("Shrink", shape=like_first, pointwise=True, widen=True)

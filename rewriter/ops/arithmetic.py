@@ -2,6 +2,8 @@
 
 import functools
 
+import numpy as np
+
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.info import Info
 from onnx_opt.rewriter.ops.registry import XP, ShapeRule, Value, operator
@@ -25,6 +27,8 @@ for _name in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh"):
     _ufunc(_name, "arc" + _name[1:].lower(), like_first)
 for _name, _function in {"Neg": "negative", "Round": "rint", "BitwiseNot": "invert"}.items():
     _ufunc(_name, _function, like_first)
+for _name in ("Expm1", "Log1p"):
+    _ufunc(_name, _name.lower(), like_first)
 for _name, _function in {"Not": "logical_not", "IsNaN": "isnan"}.items():
     _ufunc(_name, _function, predicate)
 for _name, _function in {"Add": "add", "Sub": "subtract", "Mul": "multiply"}.items():
@@ -53,6 +57,8 @@ def modulo(xp: XP, a: Value, b: Value, *, fmod: int = 0) -> Value:
 @operator("Pow", since=7, shape=broadcasting, pointwise=True, widen=True)
 def power(xp: XP, base: Value, exponent: Value) -> Value:
     if dtypes.is_float(base.dtype):
+        if xp is np and exponent.size == 1 and exponent.ndim <= base.ndim and exponent.item() in (2, 3, 4):
+            return functools.reduce(np.multiply, [base] * int(exponent.item()))  # far faster than pow
         return xp.power(base, exponent.astype(base.dtype))
     if dtypes.is_float(exponent.dtype):
         return xp.power(base.astype(dtypes.FLOAT64), exponent.astype(dtypes.FLOAT64)).astype(base.dtype)
