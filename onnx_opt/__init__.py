@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from onnx_opt.custom_operators import register_operator as register_operator
     from onnx_opt.optimizer import optimize as optimize
     from onnx_opt.rewriter.errors import OnnxOptError as OnnxOptError
     from onnx_opt.rewriter.io.files import load as load
@@ -18,6 +19,7 @@ _HOMES = {
     "Session": "session",
     "load": "rewriter.io.files",
     "optimize": "optimizer",
+    "register_operator": "custom_operators",
     "save": "rewriter.io.files",
 }
 __all__ = sorted(_HOMES)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from onnx_opt.passes.expansion import expand_function_operators
 from onnx_opt.passes.pipelines import pipeline
-from onnx_opt.rewriter import Model, Options, PassManager, Variable
+from onnx_opt.passes.simplify.inlining import inline_functions
+from onnx_opt.rewriter import Model, Options, PassManager, Repeat, Variable
 from onnx_opt.rewriter.errors import UnsupportedError
 from onnx_opt.rewriter.inference import forget
 from onnx_opt.rewriter.ir import dims
@@ -14,8 +16,9 @@ def prepare(model: Model, device: str, *, precision: str | None = None, keep_io_
     """Rewrite `model` for "cpu" or "cuda". The GPU's engine applies `precision` itself."""
     if device == "cpu" and precision in ("fp16", "bf16"):
         raise UnsupportedError(f"precision {precision} needs device cuda")
-    passes = pipeline("cuda" if device == "cuda" else "portable")
-    PassManager(passes, options=Options(for_runtime=True)).run(model)
+    options = Options(for_runtime=True)
+    PassManager([Repeat([inline_functions, expand_function_operators])], options=options).run(model)
+    PassManager(pipeline("cuda" if device == "cuda" else "portable"), options=options).run(model)
 
 
 def free_input_dims(model: Model) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import onnx
+
 from onnx_opt.rewriter import Constant, Graph, Node, Tensor
 from onnx_opt.rewriter.errors import UnsupportedError
 from onnx_opt.rewriter.ops import Operator, definition
@@ -14,7 +16,9 @@ def unsupported(graph: Graph) -> list[str]:
     found = set()
     for node in graph.walk():
         name, operator = f"{node.domain + '.' if node.domain else ''}{node.op}", definition(node)
-        if operator is None:
+        if not node.domain and node.opset > onnx.defs.onnx_opset_version():
+            found.add(f"opset {node.opset}, which is newer than onnx {onnx.__version__}")
+        elif operator is None:
             found.add(f"{name} (opset {node.opset})")
         else:
             found.update(f"{name} with attribute {attribute}" for attribute in operator.unknown_attributes(node))
@@ -23,7 +27,9 @@ def unsupported(graph: Graph) -> list[str]:
 
 def require_support(graph: Graph) -> None:
     if missing := unsupported(graph):
-        raise UnsupportedError(f"cannot run {', '.join(missing)}; register a definition, or use another runtime")
+        raise UnsupportedError(
+            f"cannot run {', '.join(missing)}; see docs/operators.md, or add yours with onnx_opt.register_operator"
+        )
 
 
 def operator_of(node: Node) -> Operator:

@@ -36,7 +36,7 @@ class InlineFunctions(Pass):
             nodes, results = instantiate(function, node, rw.model.opsets)
             if _adopt_opsets(rw, nodes):
                 _prefix_names(nodes, node.name or node.op)
-                _splice(rw, node, nodes, results)
+                splice(rw, node, nodes, results)
             else:
                 for unused in nodes:
                     unused.detach()
@@ -65,10 +65,10 @@ class InlineConstantIf(Pass):
             for tensor in results:
                 if tensor.producer and tensor.producer.graph is branch:
                     tensor.is_output, tensor.declared = False, None
-            _splice(rw, node, nodes, results)
+            splice(rw, node, nodes, results)
 
 
-def _splice(rw: Rewriter, node: Node, nodes: Sequence[Node], results: Sequence[Tensor]) -> None:
+def splice(rw: Rewriter, node: Node, nodes: Sequence[Node], results: Sequence[Tensor]) -> None:
     rw.insert(nodes)
     for old, new in zip(list(node.outputs), results, strict=False):
         if old.is_used:

@@ -25,7 +25,13 @@ for _name in ("Abs", "Ceil", "Floor", "Exp", "Log", "Sqrt", "Sign", "Sin", "Cos"
     _ufunc(_name, _name.lower(), like_first)
 for _name in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh"):
     _ufunc(_name, "arc" + _name[1:].lower(), like_first)
-for _name, _function in {"Neg": "negative", "Round": "rint", "BitwiseNot": "invert"}.items():
+for _name, _function in {
+    "Neg": "negative",
+    "Round": "rint",
+    "BitwiseNot": "invert",
+    "Log1p": "log1p",
+    "Expm1": "expm1",
+}.items():
     _ufunc(_name, _function, like_first)
 for _name in ("Expm1", "Log1p"):
     _ufunc(_name, _name.lower(), like_first)
