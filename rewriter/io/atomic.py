@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,19 +11,35 @@ from typing import BinaryIO
 from onnx_opt.rewriter.errors import OnnxOptError
 
 
-def draft_beside(path: Path) -> Path:
-    return path.with_name(f"onnx-opt-{secrets.token_hex(6)}.tmp")
+def require_writable(path: Path) -> None:
+    """Refuse a path that cannot take a file, before the work that leads to it."""
+    if os.path.isdir(path):
+        raise OnnxOptError(f"cannot write {str(path)!r}: it is a folder; add a file name")
+    if not os.path.isdir(path.parent):
+        raise OnnxOptError(f"cannot write {str(path)!r}: its folder does not exist; create it or choose another path")
+
+
+def is_stream(path: Path) -> bool:
+    """Whether this is a device or a pipe, which is written to and never replaced."""
+    return os.path.exists(path) and not os.path.isfile(path)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a temporary file, and give it the name `path` only if the block succeeds."""
-    draft = draft_beside(path)
+    require_writable(path)
+    draft = path.with_name(f"onnx-opt-{secrets.token_hex(6)}.tmp")
     try:
+        if is_stream(path):
+            with path.open("wb") as file:
+                yield file
+            return
         with draft.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if path.is_file() and not path.is_symlink():
+            shutil.copymode(path, draft)
         draft.replace(path)
     except OSError as error:
         raise OnnxOptError(

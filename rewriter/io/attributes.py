@@ -29,7 +29,7 @@ def same_meaning(domain: str, op: str, opset: int, other: int) -> bool:
 
 
 @functools.cache
-def _attribute_types(domain: str, op: str, opset: int) -> dict[str, int]:
+def attribute_types(domain: str, op: str, opset: int) -> dict[str, int]:
     schema: Any = schema_of(domain, op, opset)
     return {name: attribute.type.value for name, attribute in schema.attributes.items()} if schema else {}
 
@@ -46,7 +46,7 @@ def default_attribute(domain: str, op: str, opset: int, name: str) -> Any:
 def to_attribute(node: Node, name: str, value: Any) -> AttributeProto:
     """Encode a value whose graphs are already protos. The type comes from the file, the schema or the value."""
     stored = next((stub for stub in node.extras.attribute if stub.name == name), None) if node.extras else None
-    kind: Any = stored.type if stored else _attribute_types(node.domain, node.op, node.opset).get(name)
+    kind: Any = stored.type if stored else attribute_types(node.domain, node.op, node.opset).get(name)
     value = [_plain(item) for item in value] if isinstance(value, list | tuple) else _plain(value)
     if kind == AttributeProto.FLOAT and isinstance(value, int):
         value = float(value)

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from onnx_opt.rewriter.errors import ModelError, OnnxOptError
-from onnx_opt.rewriter.io import wire
-from onnx_opt.rewriter.io.atomic import replacing
+from onnx_opt.rewriter.io import limits, saving, wire
+from onnx_opt.rewriter.io.atomic import is_stream, require_writable
+from onnx_opt.rewriter.io.data_files import refuse_lfs_pointer
+from onnx_opt.rewriter.io.functions import too_deep
 from onnx_opt.rewriter.io.reader import from_proto
-from onnx_opt.rewriter.io.writer import Skeleton, to_skeleton
+from onnx_opt.rewriter.io.structure import check_interface
+from onnx_opt.rewriter.io.text_formats import read_text, text_format_of
+from onnx_opt.rewriter.io.writer import to_skeleton
 from onnx_opt.rewriter.ir.adopt import adopt
 from onnx_opt.rewriter.ir.model import Model
 
 ModelSource: TypeAlias = Model | onnx.ModelProto | str | os.PathLike[str]
-
-_PROTOBUF_LIMIT = 2**31 - 2**20
-_SMALLEST_EXTERNAL = 1024
-_PAGE = 4096
 
 
 def load(source: ModelSource) -> Model:
@@ -31,50 +31,65 @@ def load(source: ModelSource) -> Model:
         return source.copy()
     if isinstance(source, onnx.ModelProto):
         return from_proto(source)
-    path = Path(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ModelError(f"a {type(source).__name__} is not a model; pass a path, a ModelProto or a Model")
+    name = repr(os.fspath(source))
     try:
-        with path.open("rb") as file:
-            proto, payloads = wire.read_split(file)
-        return from_proto(proto, path, payloads)
+        return _read(Path(source).absolute())
     except OSError as error:
-        raise ModelError(f"cannot read {str(path)!r}: {error.strerror}; check the path") from error
+        raise ModelError(f"cannot read {name}: {error.strerror}; check the path") from error
     except DecodeError as error:
-        raise ModelError(f"{str(path)!r} is cut short or is not an ONNX model; download or export it again") from error
+        if "MaxDepth" in str(error):
+            raise ModelError(f"{name}: {too_deep()}") from error
+        raise ModelError(f"{name} is truncated or is not an ONNX model; download or export it again") from error
     except ModelError as error:
-        raise ModelError(f"{str(path)!r}: {error}") from error
+        raise ModelError(f"{name}: {error}") from error
 
 
 def save(model: ModelSource, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
-    """Write a model; a failure leaves what was at `path` as it was.
+    """Write a model, in the format that the name's ending says. A failure leaves what was at `path` usable.
 
     Weights go to `path` + ".data" if `external_data` is set. By default they do so when the model
-    came with external data or exceeds protobuf's 2 GiB.
+    came with external data or exceeds protobuf's 2 GiB. If another model may need that file, a number is added.
     """
     model, path = model if isinstance(model, Model) else load(model), Path(path)
-    skeleton = to_skeleton(model)
-    too_large = skeleton.proto.ByteSize() + sum(data.nbytes for _, data in skeleton.weights()) > _PROTOBUF_LIMIT
-    if too_large and external_data is False:
-        raise OnnxOptError("the model exceeds the 2 GiB that one ONNX file can hold; allow external data")
-    if external_data or (external_data is None and (too_large or model.data_files)):
-        data_path = path.with_name(path.name + ".data")
-        with replacing(data_path) as file:
-            _move_out(skeleton, file, data_path.name)
-    for tensor, payload in skeleton.nested:
-        tensor.raw_data = payload.tobytes()
-    with replacing(path) as file:
-        wire.write_joined(file, skeleton.proto, skeleton.payloads)
+    require_writable(path)
+    if Path(os.path.realpath(path)) in model.data_files:
+        raise OnnxOptError(f"{str(path)!r} holds the model's external data; choose another path")
+    skeleton, text_format = to_skeleton(model), text_format_of(path)
+    check_interface(skeleton.proto.graph)
+    sizes = [payload.nbytes for _, payload in skeleton.weights()]
+    too_large = skeleton.proto.ByteSize() + sum(sizes) > limits.FILE_BYTES
+    wanted = (too_large or bool(model.data_files)) if external_data is None else external_data
+    if wanted and not is_stream(path) and max(sizes, default=0) >= saving.SMALLEST_EXTERNAL:
+        saving.save_with_data(skeleton, path, _obsolete_data(model, path), text_format=text_format)
+    elif too_large:
+        raise OnnxOptError("the model exceeds the 2 GiB that one ONNX file can hold; save it with external data")
+    else:
+        saving.write_model(skeleton, path, text_format=text_format)
 
 
-def _move_out(skeleton: Skeleton, file: BinaryIO, location: str) -> None:
-    """Write the large weights to `file`, and leave only references to them in the skeleton."""
-    for tensor, payload in skeleton.weights():
-        if payload.nbytes >= _SMALLEST_EXTERNAL:
-            file.write(bytes(-file.tell() % (_PAGE if payload.nbytes >= 16 * _PAGE else 64)))
-            tensor.data_location = onnx.TensorProto.EXTERNAL
-            for key, value in (("location", location), ("offset", file.tell()), ("length", payload.nbytes)):
-                tensor.external_data.add(key=key, value=str(value))
-            wire.write_bytes(file, payload)
-    skeleton.payloads = [
-        None if data is None or data.nbytes >= _SMALLEST_EXTERNAL else data for data in skeleton.payloads
-    ]
-    skeleton.nested = [(tensor, data) for tensor, data in skeleton.nested if data.nbytes < _SMALLEST_EXTERNAL]
+def _read(path: Path) -> Model:
+    if is_stream(path):
+        raise ModelError(f"it is {'a folder' if path.is_dir() else 'not a regular file'}; name the model's file")
+    with path.open("rb") as file:
+        if not (start := file.peek()):
+            raise ModelError("the file is empty; download or export the model again")
+        refuse_lfs_pointer(start, "it")
+        if text_format := text_format_of(path):
+            return from_proto(read_text(path, text_format), path)
+        proto, payloads = wire.read_split(file)
+    return from_proto(proto, path, payloads)
+
+
+def _obsolete_data(model: Model, path: Path) -> list[Path]:
+    """The data files that were saved with the model now at `path`, unless the file of `model` still needs them."""
+    if not (candidates := saving.own_data_files(path)):
+        return []
+    entry = path.parent.resolve() / path.name
+    replaces_source = model.path and entry in (model.path.resolve(), model.path.parent.resolve() / model.path.name)
+    try:
+        unneeded = load(path).data_files - (frozenset() if replaces_source else model.data_files)
+    except OnnxOptError:
+        return []
+    return [file for file in candidates if Path(os.path.realpath(file)) in unneeded]

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx
 from google.protobuf.message import Message
 from onnx import AttributeProto
 
-from onnx_opt.rewriter.errors import ModelError
-from onnx_opt.rewriter.io.declarations import declared_info
-from onnx_opt.rewriter.io.weights import Sparse, WeightReader
+from onnx_opt.rewriter.errors import ModelError, UnsupportedError
+from onnx_opt.rewriter.io import limits
+from onnx_opt.rewriter.io.declarations import declared_dims, declared_info
+from onnx_opt.rewriter.io.functions import check_calls, too_deep
+from onnx_opt.rewriter.io.messages import copied, leftovers, prose, require_text, text_or_bytes
+from onnx_opt.rewriter.io.structure import node_fault
+from onnx_opt.rewriter.io.weights import WeightReader
 from onnx_opt.rewriter.ir.dtypes import Array
 from onnx_opt.rewriter.ir.graph import Graph
 from onnx_opt.rewriter.ir.info import Info
@@ -22,6 +26,7 @@ from onnx_opt.rewriter.ir.node import Node, standard_as_empty
 from onnx_opt.rewriter.ir.tensors import Constant, Tensor, Variable
 
 OVERRIDABLE_FROM_IR = 4
+_OPSETS_FROM_IR = 3
 _NODE_FIELDS = frozenset({"input", "output", "name", "op_type", "domain", "attribute"})
 _GRAPH_FIELDS = frozenset({"node", "name", "doc_string", "input", "output", "value_info"}) | {
     "initializer",
@@ -29,7 +34,6 @@ _GRAPH_FIELDS = frozenset({"node", "name", "doc_string", "input", "output", "val
 }
 _MODEL_FIELDS = frozenset({"graph", "opset_import", "ir_version", "functions"})
 
-M = TypeVar("M", bound=Message)
 Scope = ChainMap[str, Tensor]
 
 
@@ -37,15 +41,18 @@ def from_proto(proto: onnx.ModelProto, path: Path | None = None, payloads: Seque
     """Build a model. `payloads` holds the raw data that was split off the main graph's initializers."""
     if not proto.HasField("graph"):
         raise ModelError("it holds no graph, so it is not an ONNX model; check the path")
-    opsets = _opsets(proto.opset_import) or {"": 1}
-    weights = WeightReader(path)
+    opsets, weights = _model_opsets(proto), WeightReader(path)
+    functions = {(standard_as_empty(f.domain), f.name, f.overload): copied(f) for f in proto.functions}
+    if functions:
+        check_calls(proto.graph, functions)
     graph = _Reader(opsets, weights, proto.ir_version).graph(proto.graph, ChainMap(), payloads)
     for tensor in graph.inputs:
         if isinstance(tensor, Variable) and tensor.declared:
             tensor.learn(declared_info(tensor.declared.type))
-    functions = {(standard_as_empty(f.domain), f.name, f.overload): _copy(f) for f in proto.functions}
-    extras = _leftovers(proto, _MODEL_FIELDS) or onnx.ModelProto()
-    return Model(graph.toposort(), opsets, proto.ir_version, functions, extras, path, frozenset(weights.data_files))
+    extras = leftovers(proto, drop=_MODEL_FIELDS) or onnx.ModelProto()
+    for message in (extras, *functions.values()):
+        weights.embed(message)
+    return Model(graph.toposort(), opsets, proto.ir_version, functions, extras, path, frozenset(weights.files.opened))
 
 
 def instantiate(function: onnx.FunctionProto, call: Node, opsets: Mapping[str, int]) -> tuple[list[Node], list[Tensor]]:
@@ -64,9 +71,16 @@ class _Reader:
         self.arguments: dict[str, Any] = {}
 
     def graph(self, proto: onnx.GraphProto, outer: Scope, payloads: Sequence[Array | None] = ()) -> Graph:
+        if len(outer.maps) > limits.NESTED_GRAPHS + 1:
+            raise too_deep()
         payloads = payloads or [None] * len(proto.initializer)
         weights = [self._weights.read(*pair) for pair in zip(proto.initializer, payloads, strict=True)]
-        weights += [Constant(sparse.values.name, Sparse(sparse)) for sparse in proto.sparse_initializer]
+        weights += [
+            Constant(sparse.values.name, self._weights.read_sparse(sparse)) for sparse in proto.sparse_initializer
+        ]
+        require_text(*(weight.name for weight in weights))
+        if not all(part.name for part in (*proto.input, *proto.output)):
+            raise ModelError("an input or output has no name; export the model again")
         scope = outer.new_child({weight.name: weight for weight in weights})
         local = scope.maps[0]
         inputs = []
@@ -87,9 +101,9 @@ class _Reader:
         for declared in proto.value_info:
             if (tensor := local.get(declared.name)) and not tensor.declared:
                 _declare(tensor, declared)
-        graph = Graph(nodes, inputs, outputs, proto.name, proto.doc_string, self._opsets.get("", 0))
+        graph = Graph(nodes, inputs, outputs, prose(proto.name), prose(proto.doc_string), self._opsets.get("", 0))
         graph.initializers = tuple(weight for weight in weights if local[weight.name] is weight)
-        graph.extras = _leftovers(proto, _GRAPH_FIELDS)
+        graph.extras = leftovers(proto, drop=_GRAPH_FIELDS)
         return graph
 
     def nodes(self, protos: Sequence[onnx.NodeProto], scope: Scope) -> list[Node]:
@@ -110,18 +124,24 @@ class _Reader:
         return nodes
 
     def _node(self, proto: onnx.NodeProto, outputs: list[Variable], scope: Scope) -> Node:
-        user = f"{proto.op_type} {proto.name!r}"
+        require_text(proto.op_type, proto.domain, proto.overload, *proto.output)
+        user, domain = (
+            f"{proto.op_type} {proto.name or next(iter(proto.output), '')!r}",
+            standard_as_empty(proto.domain),
+        )
+        if fault := node_fault(proto, domain, self._opsets.get(domain, 0)):
+            raise ModelError(f"{user} {fault}; export the model again")
         inputs = [_find(scope, name, user) if name else Variable.empty() for name in proto.input]
-        attrs, extras = {}, _leftovers(proto, _NODE_FIELDS)
+        attrs, extras = {}, leftovers(proto, drop=_NODE_FIELDS)
         for attribute in proto.attribute:
+            require_text(attribute.name)
             value = self.attribute(attribute, scope)
             if value is not None:
                 attrs[attribute.name] = value
             if attribute.doc_string or (isinstance(value, list) and not value):
                 extras = extras or onnx.NodeProto()
-                extras.attribute.add(name=attribute.name, type=attribute.type, doc_string=attribute.doc_string)
-        domain = standard_as_empty(proto.domain)
-        node = Node(proto.op_type, proto.name, attrs, inputs, outputs, domain, opset=self._opsets.get(domain, 0))
+                extras.attribute.add(name=attribute.name, type=attribute.type, doc_string=prose(attribute.doc_string))
+        node = Node(proto.op_type, prose(proto.name), attrs, inputs, outputs, domain, opset=self._opsets.get(domain, 0))
         if extras is not None:
             node.extras = extras
         return node
@@ -136,15 +156,15 @@ class _Reader:
 
     def _item(self, value: Any, scope: Scope) -> Any:
         if isinstance(value, bytes):
-            try:
-                return value.decode()
-            except UnicodeDecodeError:
-                return value
+            return text_or_bytes(value)
         if isinstance(value, onnx.TensorProto):
+            require_text(value.name)
             return self._weights.read(value)
+        if isinstance(value, onnx.SparseTensorProto):
+            return self._weights.read_sparse(value).proto
         if isinstance(value, onnx.GraphProto):
             return self.graph(value, scope)
-        return _copy(value) if isinstance(value, Message) else value
+        return copied(value) if isinstance(value, Message) else value
 
 
 def _find(scope: Scope, name: str, user: str) -> Tensor:
@@ -155,22 +175,28 @@ def _find(scope: Scope, name: str, user: str) -> Tensor:
 
 
 def _declare(tensor: Tensor, declared: onnx.ValueInfoProto) -> Tensor:
-    tensor.declared = _copy(declared)
+    require_text(declared.name, *declared_dims(declared.type))
+    tensor.declared = copied(declared)
     if isinstance(tensor, Variable):
         tensor.learn(Info(declared_info(declared.type).dtype))
     return tensor
 
 
-def _opsets(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def _model_opsets(proto: onnx.ModelProto) -> dict[str, int]:
+    if not proto.opset_import and proto.ir_version >= _OPSETS_FROM_IR:
+        # The list follows the graph in the file, so this is also what a download that ended there looks like.
+        raise ModelError("it names no opset, so it may be truncated; download or export the model again")
+    opsets = _opsets(proto.opset_import) or {"": 1}
+    if opsets.get("", 0) > onnx.defs.onnx_opset_version():
+        raise UnsupportedError(
+            f"the model's opset {opsets['']} is newer than onnx {onnx.__version__} knows; run `pip install -U onnx`"
+        )
+    return opsets
+
+
+def _opsets(entries: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    for entry in entries:
+        require_text(entry.domain)
+        if not 0 <= entry.version < 2**31:
+            raise ModelError(f"the opset {entry.version} cannot exist; export the model again")
     return {standard_as_empty(entry.domain): entry.version for entry in entries}
-
-
-def _copy(message: M) -> M:
-    twin = type(message)()
-    twin.CopyFrom(message)
-    return twin
-
-
-def _leftovers(message: M, modelled: frozenset[str]) -> M | None:
-    fields = {field.name: value for field, value in message.ListFields() if field.name not in modelled}
-    return type(message)(**fields) if fields else None

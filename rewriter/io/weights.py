@@ -1,18 +1,24 @@
-"""Constants to and from TensorProto, with external data memory-mapped."""
+"""Constants to and from TensorProto."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
+from google.protobuf.message import Message
 from onnx import numpy_helper
 
 from onnx_opt.rewriter.errors import ModelError
+from onnx_opt.rewriter.io.data_files import DataFiles
+from onnx_opt.rewriter.io.messages import leftovers, parts_of, text_or_bytes
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import Array, DType
 from onnx_opt.rewriter.ir.tensors import Constant, Encoded
+
+_HIGHEST_RANK, _MOST_ELEMENTS = 64, 2**58
 
 
 class Packed(Encoded):
@@ -48,26 +54,17 @@ class WeightReader:
     """Decodes the tensors of one model file."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path = path
-        self._by_location: dict[str, Array] = {}
-        self.data_files: set[Path] = set()
+        self.files = DataFiles(path)
 
     def read(self, proto: onnx.TensorProto, payload: Array | None = None) -> Constant:
-        dtype, shape = dtypes.from_onnx(proto.data_type), tuple(proto.dims)
-        if min(shape, default=0) < 0:
-            raise ModelError(f"tensor {proto.name!r} has the negative shape {list(shape)}; export the model again")
+        dtype, shape = dtypes.from_onnx(proto.data_type), _checked_shape(proto.name, proto.dims)
         size = -(-math.prod(shape) * dtypes.bits(dtype) // 8)
         if proto.data_location == onnx.TensorProto.EXTERNAL:
-            payload = self._external(proto, size)
+            payload = self.files.payload(proto, size)
         elif payload is None and proto.HasField("raw_data"):
             payload = np.frombuffer(proto.raw_data, np.uint8)
         try:
-            if payload is None:
-                values: Array | Encoded = numpy_helper.to_array(proto)
-            elif payload.size != size or dtype == dtypes.STRING:
-                raise ValueError(f"it needs {size} bytes and has {payload.size}")
-            else:
-                values = Packed(payload, dtype, shape) if dtypes.bits(dtype) < 8 else payload.view(dtype).reshape(shape)
+            values = _from_fields(proto, dtype, size) if payload is None else _from_bytes(payload, dtype, shape, size)
         except (ValueError, TypeError) as error:
             raise ModelError(
                 f"the data of tensor {proto.name!r} contradicts its type {dtype}{list(shape)} ({error}); "
@@ -75,37 +72,50 @@ class WeightReader:
             ) from error
         constant = Constant(proto.name, values)
         if proto.doc_string or proto.metadata_props:
-            constant.extras = onnx.TensorProto(doc_string=proto.doc_string, metadata_props=proto.metadata_props)
+            constant.extras = leftovers(proto, keep=("doc_string", "metadata_props"))
         return constant
 
-    def _external(self, proto: onnx.TensorProto, size: int) -> Array:
-        entries = {entry.key: entry.value for entry in proto.external_data}
-        location, offset, length = entries.get("location", ""), entries.get("offset", "0"), entries.get("length")
-        if not offset.isdecimal() or not (length is None or length.isdecimal()):
-            raise ModelError(f"tensor {proto.name!r} has a malformed offset or length; export the model again")
-        if location not in self._by_location:
-            self._by_location[location] = self._map(location)
-        data, end = self._by_location[location], int(offset) + int(length or size)
-        if end > data.size:
-            raise ModelError(
-                f"external data {location!r} has {data.size} bytes, but tensor {proto.name!r} ends at {end}; "
-                "copy or download that file again"
-            )
-        return data[int(offset) : end]
+    def read_sparse(self, proto: onnx.SparseTensorProto) -> Sparse:
+        name, sparse = proto.values.name, Sparse(proto)
+        shape = _checked_shape(name, proto.dims)
+        self.embed(sparse.proto)
+        values, indices = self.read(sparse.proto.values), self.read(sparse.proto.indices).values
+        ends = np.array(math.prod(shape) if indices.ndim == 1 else shape)
+        fits = indices.dtype.kind == "i" and indices.shape in (values.shape, (*values.shape, len(shape)))
+        if not (len(values.shape) == 1 and fits and ((indices >= 0) & (indices < ends)).all()):
+            raise ModelError(f"the indices of the sparse tensor {name!r} do not fit it; export the model again")
+        return sparse
 
-    def _map(self, location: str) -> Array:
-        if self._path is None:
-            raise ModelError(f"the weights are in the file {location!r}: pass the model's path instead of its proto")
-        # In a download cache, model and data are both links into one other folder.
-        folders = self._path.parent.resolve(), self._path.resolve().parent
-        candidates = [(folder / location).resolve() for folder in folders]
-        file = next((candidate for candidate in candidates if candidate.is_file()), candidates[0])
-        if not any(file.is_relative_to(folder) for folder in folders):
-            raise ModelError(f"external data {location!r} lies outside the model's folder; move it beside the model")
-        if not file.is_file():
-            raise ModelError(f"external data {location!r} is missing; put that file beside the model")
-        self.data_files.add(file)
-        return np.asarray(np.memmap(file, np.uint8, "r")) if file.stat().st_size else np.empty(0, np.uint8)
+    def embed(self, message: Message) -> None:
+        """Bring external data into a message that stays a proto, so that it does not depend on the model's place."""
+        for part in parts_of(message):
+            if isinstance(part, onnx.TensorProto) and part.data_location == onnx.TensorProto.EXTERNAL:
+                stored = self.read(part).stored
+                part.raw_data = (stored.data if isinstance(stored, Packed) else np.asarray(stored)).tobytes()
+                part.ClearField("data_location")
+                part.ClearField("external_data")
+
+
+def _checked_shape(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
+    shape = tuple(sizes)
+    if len(shape) > _HIGHEST_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+        raise ModelError(f"tensor {name!r} has the impossible shape {list(shape[:8])}; export the model again")
+    return shape
+
+
+def _from_bytes(payload: Array, dtype: DType, shape: tuple[int, ...], size: int) -> Array | Encoded:
+    if payload.size != size or dtype == dtypes.STRING:
+        raise ValueError(f"it needs {size} bytes and has {payload.size}")
+    return Packed(payload, dtype, shape) if dtypes.bits(dtype) < 8 else payload.view(dtype).reshape(shape)
+
+
+def _from_fields(proto: onnx.TensorProto, dtype: DType, size: int) -> Array:
+    # onnx pads packed elements that are missing, and insists that strings are UTF-8.
+    if dtypes.bits(dtype) < 8 and len(proto.int32_data) < size:
+        raise ValueError(f"it needs {size} bytes and has {len(proto.int32_data)}")
+    if dtype == dtypes.STRING:
+        return np.array([text_or_bytes(item) for item in proto.string_data], dtype).reshape(tuple(proto.dims))
+    return numpy_helper.to_array(proto)
 
 
 def describe(constant: Constant, proto: onnx.TensorProto) -> Array | None:

@@ -12,6 +12,7 @@ from onnx_opt.rewriter.io.attributes import same_meaning, to_attribute
 from onnx_opt.rewriter.io.declarations import declaration
 from onnx_opt.rewriter.io.naming import Namespace, place_constants
 from onnx_opt.rewriter.io.reader import OVERRIDABLE_FROM_IR
+from onnx_opt.rewriter.io.structure import node_fault
 from onnx_opt.rewriter.io.weights import Sparse, describe
 from onnx_opt.rewriter.ir.adopt import adopt
 from onnx_opt.rewriter.ir.dtypes import Array
@@ -29,18 +30,33 @@ class Skeleton:
     payloads: list[Array | None] = field(default_factory=list)
     """One entry for each initializer of the main graph."""
     nested: list[tuple[onnx.TensorProto, Array]] = field(default_factory=list)
-    """The initializers of subgraphs."""
+    """The initializers of subgraphs, and tensor attributes."""
 
     def weights(self) -> list[tuple[onnx.TensorProto, Array]]:
         main = zip(self.proto.graph.initializer, self.payloads, strict=True)
         return [(tensor, payload) for tensor, payload in main if payload is not None] + self.nested
 
+    def take_weights(self, smallest: int) -> list[tuple[onnx.TensorProto, Array]]:
+        """Give up the weights of at least this many bytes."""
+        taken = [(tensor, data) for tensor, data in self.weights() if data.nbytes >= smallest]
+        self.payloads = [None if data is None or data.nbytes >= smallest else data for data in self.payloads]
+        self.nested = [(tensor, data) for tensor, data in self.nested if data.nbytes < smallest]
+        return taken
+
+    def join_nested(self) -> None:
+        """Put back all weights but the main graph's initializers."""
+        for tensor, payload in self.nested:
+            tensor.raw_data = payload.tobytes()
+        self.nested = []
+
+    def join(self) -> onnx.ModelProto:
+        for tensor, payload in self.take_weights(0):
+            tensor.raw_data = payload.tobytes()
+        return self.proto
+
 
 def to_proto(model: Model) -> onnx.ModelProto:
-    skeleton = to_skeleton(model)
-    for tensor, payload in skeleton.weights():
-        tensor.raw_data = payload.tobytes()
-    return skeleton.proto
+    return to_skeleton(model).join()
 
 
 def to_skeleton(model: Model) -> Skeleton:
@@ -131,16 +147,22 @@ class _Writer:
         proto.output.extend(names[tensor] for tensor in node.outputs)
         for name, value in node.attrs.items():
             if isinstance(value, Graph):
-                self._graph(value, self._graph_attribute(node, name, onnx.GraphProto(), proto).g, names)
+                self._graph(value, self._filled_later(node, name, onnx.GraphProto(), proto).g, names)
             elif isinstance(value, list) and value and isinstance(value[0], Graph):
-                attribute = self._graph_attribute(node, name, [onnx.GraphProto() for _ in value], proto)
+                attribute = self._filled_later(node, name, [onnx.GraphProto() for _ in value], proto)
                 for graph, target in zip(value, attribute.graphs, strict=True):
                     self._graph(graph, target, names)
+            elif isinstance(value, Constant):
+                tensor = self._filled_later(node, name, onnx.TensorProto(name=value.name or None), proto).t
+                if (payload := describe(value, tensor)) is not None:
+                    self.skeleton.nested.append((tensor, payload))
             else:
                 proto.attribute.append(to_attribute(node, name, value))
+        if fault := node_fault(proto, node.domain, opset):
+            raise ModelError(f"{node.label} {fault}; correct the pass that made it")
 
     @staticmethod
-    def _graph_attribute(node: Node, name: str, empty: Any, proto: onnx.NodeProto) -> onnx.AttributeProto:
+    def _filled_later(node: Node, name: str, empty: Any, proto: onnx.NodeProto) -> onnx.AttributeProto:
         """Added empty and filled in place, so that the skeleton's references to weights stay live."""
         proto.attribute.append(to_attribute(node, name, empty))
         return proto.attribute[-1]

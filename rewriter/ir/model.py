@@ -54,8 +54,7 @@ class Model:
         from onnx_opt.rewriter.io.writer import to_skeleton
 
         skeleton = to_skeleton(self)
-        for tensor, payload in skeleton.nested:
-            tensor.raw_data = payload.tobytes()
+        skeleton.join_nested()
         payloads = [None if data is None else data.ravel().view("uint8") for data in skeleton.payloads]
         return from_proto, (skeleton.proto, None, payloads)
 
