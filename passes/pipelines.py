@@ -7,27 +7,29 @@ from collections.abc import Iterable
 
 from onnx_opt.passes.fuse import FUSE
 from onnx_opt.passes.lower import LOWER
+from onnx_opt.passes.lower.ranges import fold_range
 from onnx_opt.passes.simplify import CANONICALIZE, COMPACT
 from onnx_opt.rewriter import Pass, Repeat
 from onnx_opt.rewriter.errors import InputError
 
 TARGETS = ("portable", "cuda")
+_BASE = [*CANONICALIZE, fold_range]
 
 
 def pipeline(target: str = "portable", *, skip: Iterable[str] = ()) -> list[Pass]:
     """The passes that `optimize` runs for a target."""
     if target not in TARGETS:
         raise InputError(f"unknown target {target!r}; choose {' or '.join(TARGETS)}")
-    stages = [CANONICALIZE, CANONICALIZE + FUSE, CANONICALIZE + FUSE + COMPACT]
+    stages = [_BASE, _BASE + FUSE, _BASE + FUSE + COMPACT]
     if target == "cuda":
-        stages.append(LOWER + CANONICALIZE)
+        stages.append(LOWER + _BASE)
     skipped = {get(name) for name in skip}
     return [Repeat(each for each in stage if each not in skipped) for stage in stages]
 
 
 def available() -> dict[str, Pass]:
     """Every pass by name."""
-    return {each.name: each for each in (*CANONICALIZE, *FUSE, *COMPACT, *LOWER)}
+    return {each.name: each for each in (*_BASE, *FUSE, *COMPACT, *LOWER)}
 
 
 def get(name: str) -> Pass:

@@ -1,5 +1,8 @@
 """Lowerings to the forms that the GPU runtime executes, still in standard ONNX."""
 
+from onnx_opt.passes.lower.conv_integer import decompose_conv_integer
+from onnx_opt.passes.lower.matmul_integer import decompose_matmul_integer
+from onnx_opt.passes.lower.resize import precompute_resize
 from onnx_opt.rewriter import Pass
 
-LOWER: list[Pass] = []
+LOWER: list[Pass] = [decompose_conv_integer, decompose_matmul_integer, precompute_resize]

@@ -98,8 +98,6 @@ class Resizing:
         if stretches and sampling.mode != "nearest" and not dtypes.is_float(self.x.dtype):
             return "interpolated integers may be rounded or truncated"
         for stretch in stretches:
-            if stretch.new == 0:
-                return "the output is empty"
             if max(stretch.old, stretch.new) > _LONGEST_AXIS or sampling.depends_on_rounding(stretch):
                 return f"which cells are read along axis {stretch.axis} depends on rounding"
             skipped = stretch.scale == 1 or sampling.antialias or self.shape == self.x.shape

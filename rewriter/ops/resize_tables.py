@@ -77,11 +77,13 @@ class Sampling:
     def table(self, stretch: Stretch, rank: int, dtype: DType) -> Table | None:
         """The table with weights of `dtype`, or None if the axis stays as it is."""
         exact = self._exact_positions(stretch)
-        if self.mode == "nearest":
+        if self.mode == "nearest" or not stretch.new:
             indices, weights = self._nearest(exact, stretch), None
         else:
             # Other runtimes place float32 samples in float32, which shows on axes of a few hundred cells.
             positions = exact if dtype == FLOAT64 else self._float32_positions(stretch)
+            if self.antialias:
+                positions = (positions + 0.5).astype(FLOAT64) - 0.5  # they round the cell's centre once more
             indices, weights = self._filter(positions.astype(FLOAT64), stretch)
         outside, trailing = self._outside(exact, stretch), (1,) * (rank - 1 - stretch.axis)
         if weights is None and not outside.any() and np.array_equal(indices, np.arange(stretch.old)):
@@ -95,6 +97,8 @@ class Sampling:
 
     def depends_on_rounding(self, stretch: Stretch) -> bool:
         """Whether positions computed in float32 select other cells than exact ones do."""
+        if not stretch.new:
+            return False
         exact, rounded = self._exact_positions(stretch), self._float32_positions(stretch)
         if not np.array_equal(self._outside(exact, stretch), self._outside(rounded, stretch)):
             return True
@@ -111,14 +115,17 @@ class Sampling:
         cells, (start, end) = np.arange(stretch.new, dtype=FLOAT64), stretch.crop
         if stretch.new == 1 and mode in (CROP, "align_corners", "pytorch_half_pixel"):
             return np.array([(start + end) * last / 2 if mode == CROP else 0.0])
+        positions: Array
         if mode in (CROP, "align_corners"):
-            return start * last + cells * (end - start) * last / (stretch.new - 1)
+            positions = cells * (end - start) * last / (stretch.new - 1)
+            return positions + start * last
         before, after = {
             "asymmetric": (0, 0),
             "tf_half_pixel_for_nn": (0.5, 0),
             "half_pixel_symmetric": (0.5 - stretch.new / 2, last / 2),
         }.get(mode, (0.5, -0.5))
-        return (cells + before) * float(stretch.scale.denominator) / float(stretch.scale.numerator) + after
+        positions = (cells + before) * float(stretch.scale.denominator) / float(stretch.scale.numerator)
+        return positions + after
 
     def _float32_positions(self, stretch: Stretch) -> Array:
         """The specification's formulas, step by step in float32."""
@@ -173,4 +180,4 @@ class Sampling:
         return weights
 
     def _narrowing(self, stretch: Stretch) -> float:
-        return min(float(stretch.scale), 1.0) if self.antialias else 1.0
+        return min(float(stretch.scale), 1.0) if self.antialias and stretch.new else 1.0
