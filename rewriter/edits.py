@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from onnx_opt.rewriter.options import Options
 
 Operand: TypeAlias = Tensor | Array | np.generic | Sequence[int] | None
 """A tensor; an array or NumPy scalar, which becomes a constant; ints, which become int64; or None to omit."""
+
+_Replacement = TypeVar("_Replacement")
 
 # Nodes made from nodes that the same sweep made are visited again only this many times over.
 _GENERATIONS = 8
@@ -130,10 +132,11 @@ class Rewriter:
         if producer:
             self._orphans.append(producer)
 
-    def decline(self, reason: str) -> Any:
+    def decline(self, reason: str) -> _Replacement | None:
         """Say why a rule does not apply here. Returns None, for the rule to return."""
         if self._on_decline:
             self._on_decline(self.node, reason)
+        return None
 
     def settle(self) -> None:
         """Remove the nodes that edits left unused. Visiting the next node does this too."""

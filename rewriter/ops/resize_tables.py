@@ -117,15 +117,15 @@ class Sampling:
             return np.array([(start + end) * last / 2 if mode == CROP else 0.0])
         positions: Array
         if mode in (CROP, "align_corners"):
-            positions = cells * (end - start) * last / (stretch.new - 1)
-            return positions + start * last
+            positions = start * last + cells * (end - start) * last / (stretch.new - 1)
+            return positions
         before, after = {
             "asymmetric": (0, 0),
             "tf_half_pixel_for_nn": (0.5, 0),
             "half_pixel_symmetric": (0.5 - stretch.new / 2, last / 2),
         }.get(mode, (0.5, -0.5))
-        positions = (cells + before) * float(stretch.scale.denominator) / float(stretch.scale.numerator)
-        return positions + after
+        positions = (cells + before) * float(stretch.scale.denominator) / float(stretch.scale.numerator) + after
+        return positions
 
     def _float32_positions(self, stretch: Stretch) -> Array:
         """The specification's formulas, step by step in float32."""
