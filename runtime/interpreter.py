@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnx_opt.rewriter import Constant, Graph, Node, Tensor
-from onnx_opt.rewriter.errors import InputError, OnnxOptError
+from onnx_opt.rewriter.errors import InputError, OnnxOptError, UnsupportedError
 from onnx_opt.rewriter.inference import BAD_ARGUMENTS
 from onnx_opt.rewriter.ops.registry import Body, Value
 from onnx_opt.runtime.schedule import last_uses, operator_of
@@ -52,6 +52,7 @@ class HostCall:
     def __init__(self, node: Node) -> None:
         self.node, self._operator = node, operator_of(node)
         self._keywords = self._operator.arguments(node, self._operator.compute)
+        self._needed = max((count for count, tensor in enumerate(node.outputs, 1) if tensor.is_used), default=0)
         self._bodies = {name: Interpreter(value) for name, value in node.attrs.items() if isinstance(value, Graph)}
 
     def __call__(self, values: Mapping[Tensor, Value], observe: Observer | None = None) -> tuple[Value, ...]:
@@ -63,11 +64,16 @@ class HostCall:
             }
         inputs = [values[tensor] if tensor.name else None for tensor in self.node.inputs]
         try:
-            return self._operator.run(np, inputs, keywords)
+            results = self._operator.run(np, inputs, keywords)
         except OnnxOptError:
             raise
-        except BAD_ARGUMENTS as error:
+        except (*BAD_ARGUMENTS, KeyError, AttributeError) as error:  # a malformed node raises the last two
             raise failure_of(self.node, error) from error
+        if len(results) < self._needed:
+            raise UnsupportedError(
+                f"{self.node.label} gives {len(results)} outputs, but the model reads {self._needed}"
+            )
+        return results
 
 
 def failure_of(node: Node, error: Exception) -> InputError:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-import onnx
-
 from onnx_opt.rewriter import Constant, Graph, Node, Tensor
 from onnx_opt.rewriter.errors import UnsupportedError
 from onnx_opt.rewriter.ops import Operator, definition
@@ -16,9 +14,7 @@ def unsupported(graph: Graph) -> list[str]:
     found = set()
     for node in graph.walk():
         name, operator = f"{node.domain + '.' if node.domain else ''}{node.op}", definition(node)
-        if not node.domain and node.opset > onnx.defs.onnx_opset_version():
-            found.add(f"opset {node.opset}, which is newer than onnx {onnx.__version__}")
-        elif operator is None:
+        if operator is None:
             found.add(f"{name} (opset {node.opset})")
         else:
             found.update(f"{name} with attribute {attribute}" for attribute in operator.unknown_attributes(node))

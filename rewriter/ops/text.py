@@ -111,5 +111,7 @@ def tf_idf_vectorizer(
                     if gram in columns:
                         counted[columns[gram]] += 1
     if mode != "TF":
-        counts = (np.minimum(counts, 1) if mode == "IDF" else counts) * np.array(weights or 1, dtypes.FLOAT32)
+        scales = np.ones(counts.shape[1], dtypes.FLOAT32)
+        scales[list(ngram_indexes)] = weights or 1
+        counts = (np.minimum(counts, 1) if mode == "IDF" else counts) * scales
     return counts.reshape(*x.shape[:-1], counts.shape[1])
