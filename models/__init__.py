@@ -2,10 +2,23 @@
 
 from collections.abc import Callable
 
+from models import classifiers, dlrm, llama, recurrent, sample, ssd, unet, yolo
 from models.net import Example
-from models.sample import sample
 
 __all__ = ["BUILDERS", "Example"]
 
-BUILDERS: dict[str, Callable[[], Example]] = {"sample": sample}
+BUILDERS: dict[str, Callable[[], Example]] = {
+    "sample": sample.sample,
+    "inception": classifiers.inception,
+    "resnext": classifiers.resnext,
+    "dpn": classifiers.dpn,
+    "nasnet": classifiers.nasnet,
+    "lstm": recurrent.lstm,
+    "gru": recurrent.gru,
+    "dlrm": dlrm.dlrm,
+    "unet": unet.unet,
+    "yolo": yolo.yolo,
+    "ssd": ssd.ssd,
+    "llama": llama.llama,
+}
 """Each gives a model and two feeds of different shapes."""

@@ -7,16 +7,20 @@ import numpy as np
 import onnx
 
 from models import BUILDERS
+from models.llama import TINYLLAMA, llama
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m models", description=__doc__)
-    parser.add_argument("name", choices=[*BUILDERS])
+    parser.add_argument("name", choices=[*BUILDERS, "tinyllama"])
     parser.add_argument("out_dir", type=Path)
     args = parser.parse_args()
     try:
         args.out_dir.mkdir(parents=True, exist_ok=True)
-        model, feeds = BUILDERS[args.name]()
+        if args.name == "tinyllama":
+            model, feeds = llama(TINYLLAMA, data_file=args.out_dir / "model.onnx.data")
+        else:
+            model, feeds = BUILDERS[args.name]()
         onnx.save(model, args.out_dir / "model.onnx")
         for index, feed in enumerate(feeds):
             np.savez(args.out_dir / f"inputs_{index}.npz", **feed)  # type: ignore[arg-type]

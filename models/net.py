@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,6 +20,8 @@ Feed: TypeAlias = dict[str, Array]
 Shape: TypeAlias = Sequence[int | str | None]
 Operand: TypeAlias = "Value | Array | float | Sequence[int] | None"
 """Python floats become float32 constants, and ints and lists of them int64. None omits an input."""
+
+_PAGE = 4096
 
 
 class Example(NamedTuple):
@@ -76,10 +79,15 @@ class Value:
 
 
 class Net:
-    """Collects nodes and weights. Every random number comes from `rng`, so a builder always gives the same model."""
+    """Collects nodes and weights. Every random number comes from `rng`, so a builder always gives the same model.
 
-    def __init__(self, name: str, *, opset: int = 17) -> None:
-        self.rng = np.random.default_rng(0)
+    With `data_file`, each large weight goes there at once, and the model must be saved in the same folder.
+    """
+
+    def __init__(self, name: str, *, opset: int = 17, data_file: Path | None = None) -> None:
+        self.rng, self._data_file = np.random.default_rng(0), data_file
+        if data_file:
+            data_file.write_bytes(b"")
         self._model = helper.make_model(
             onnx.GraphProto(name=name), opset_imports=[helper.make_opsetid("", opset)], ir_version=8
         )
@@ -108,13 +116,18 @@ class Net:
         return self.op("Concat", *values, axis=axis).with_width(sum(value.width for value in values))
 
     def constant(self, array: Array) -> Value:
-        tensor = self.new_tensor()
-        tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
-        return Value(self, tensor.name)
-
-    def new_tensor(self) -> onnx.TensorProto:
-        """An initializer that has only its name."""
-        return self._model.graph.initializer.add(name=f"weight_{next(self._serial)}")
+        name, weights = f"weight_{next(self._serial)}", self._model.graph.initializer
+        if self._data_file is None or array.nbytes < _PAGE:
+            weights.append(onnx.numpy_helper.from_array(array, name))
+            return Value(self, name)
+        tensor = weights.add(name=name, data_type=_element_type(array.dtype), dims=array.shape)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        with self._data_file.open("ab") as data:
+            data.write(bytes(-data.tell() % _PAGE))
+            for key, entry in ("location", self._data_file.name), ("offset", data.tell()), ("length", array.nbytes):
+                tensor.external_data.add(key=key, value=str(entry))
+            array.tofile(data)
+        return Value(self, name)
 
     def random(self, *shape: int, spread: float = 1.0, mean: float = 0.0) -> Array:
         """Uniform float32 numbers with this standard deviation."""

@@ -115,16 +115,14 @@ class Sampling:
         cells, (start, end) = np.arange(stretch.new, dtype=FLOAT64), stretch.crop
         if stretch.new == 1 and mode in (CROP, "align_corners", "pytorch_half_pixel"):
             return np.array([(start + end) * last / 2 if mode == CROP else 0.0])
-        positions: Array
         if mode in (CROP, "align_corners"):
-            positions = start * last + cells * (end - start) * last / (stretch.new - 1)
-            return positions
+            return np.asarray(start * last + cells * (end - start) * last / (stretch.new - 1))
         before, after = {
             "asymmetric": (0, 0),
             "tf_half_pixel_for_nn": (0.5, 0),
             "half_pixel_symmetric": (0.5 - stretch.new / 2, last / 2),
         }.get(mode, (0.5, -0.5))
-        positions = (cells + before) * float(stretch.scale.denominator) / float(stretch.scale.numerator) + after
+        positions: Array = (cells + before) * float(stretch.scale.denominator) / float(stretch.scale.numerator) + after
         return positions
 
     def _float32_positions(self, stretch: Stretch) -> Array:
