@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from onnx_opt.custom_operators import register_operator as register_operator
     from onnx_opt.optimizer import optimize as optimize
+    from onnx_opt.quantizer import Calibration as Calibration
+    from onnx_opt.quantizer import calibrate as calibrate
+    from onnx_opt.quantizer import quantize as quantize
     from onnx_opt.rewriter.errors import OnnxOptError as OnnxOptError
     from onnx_opt.rewriter.io.files import load as load
     from onnx_opt.rewriter.io.files import save as save
@@ -14,11 +17,14 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `onnx-opt --help` does not wait for NumPy and onnx.
 _HOMES = {
+    "Calibration": "quantizer",
     "Model": "rewriter.ir.model",
     "OnnxOptError": "rewriter.errors",
     "Session": "session",
+    "calibrate": "quantizer",
     "load": "rewriter.io.files",
     "optimize": "optimizer",
+    "quantize": "quantizer",
     "register_operator": "custom_operators",
     "save": "rewriter.io.files",
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnx_opt.passes.expansion import expand_function_operators
 from onnx_opt.passes.pipelines import pipeline
 from onnx_opt.passes.simplify.inlining import inline_functions
+from onnx_opt.passes.unpacking import unpack_weights
 from onnx_opt.rewriter import Model, Options, PassManager, Repeat, Variable
 from onnx_opt.rewriter.errors import UnsupportedError
 from onnx_opt.rewriter.inference import forget
@@ -19,6 +20,8 @@ def prepare(model: Model, device: str, *, precision: str | None = None, keep_io_
     options = Options(for_runtime=True)
     PassManager([Repeat([inline_functions, expand_function_operators])], options=options).run(model)
     PassManager(pipeline("cuda" if device == "cuda" else "portable"), options=options).run(model)
+    if device == "cpu":
+        PassManager([unpack_weights], options=options).run(model)
 
 
 def free_input_dims(model: Model) -> None:

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
-from onnx_opt.cli import bench, optimize, passes, run
+from onnx_opt.cli import bench, optimize, passes, quantize, run
 from onnx_opt.cli.terminal import ExitCode, note
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for _command in (optimize.optimize, run.run, bench.bench, passes.passes):
+for _command in (optimize.optimize, quantize.quantize, run.run, bench.bench, passes.passes):
     app.command(no_args_is_help=_command is not passes.passes)(_command)
 
 

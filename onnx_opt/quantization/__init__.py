@@ -1,0 +1,1 @@
+"""The parts of `quantize` that run models, read feeds or write files."""

@@ -1,0 +1,70 @@
+"""Runs a model on either device, and shows the tensors inside it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from onnx_opt.rewriter import Graph, Model, Node, Tensor, Variable
+from onnx_opt.runtime.interpreter import Interpreter, Observer
+from onnx_opt.runtime.schedule import require_support
+from onnx_opt.session import Session
+
+Feed: TypeAlias = Mapping[str, Any]
+
+
+class Runner:
+    """Takes feeds that were already checked. An observer sees each value of the `watched` tensors."""
+
+    def __init__(self, model: Model, device: str, watched: Iterable[Tensor] = ()) -> None:
+        twins: dict[Tensor, Tensor] = {}
+        graph = self._graph = model.graph.copy(twins)
+        self._outputs, tensors = len(graph.outputs), {twins[tensor]: tensor for tensor in watched}
+        self._taps = {tap: tensors[twin] for tap, twin in _tap(graph, tensors, model.opset).items()}
+        self._engine: Interpreter | Session
+        # Only a graph's outputs leave the GPU, and a tensor inside a subgraph cannot be made one.
+        if device == "cpu" or any(tap.producer and tap.producer.graph is not graph for tap in self._taps):
+            require_support(graph)
+            self._engine = Interpreter(graph)
+        else:
+            graph.outputs += self._taps
+            graph.claim()
+            self._engine = Session(replace(model, graph=graph), device=device)
+
+    def __call__(self, feed: Feed, observe: Observer | None = None) -> list[Any]:
+        def forward(tensor: Tensor, value: Any) -> None:
+            if observe and tensor in self._taps:
+                observe(self._taps[tensor], value)
+
+        if isinstance(self._engine, Interpreter):
+            inputs = {t: feed.get(t.name, _default(t)) for t in self._graph.inputs if isinstance(t, Variable)}
+            return self._engine.run(dict(inputs.items()), forward)
+        results = self._engine.run(None, feed)
+        for tap, value in zip(self._taps, results[self._outputs :], strict=True):
+            forward(tap, value)
+        return results[: self._outputs]
+
+
+def _default(tensor: Variable) -> Any:
+    return tensor.default.values if tensor.default else None
+
+
+def _tap(main: Graph, watched: Mapping[Tensor, object], opset: int) -> dict[Tensor, Tensor]:
+    """Put an Identity right where each watched tensor appears, be it a result or a graph's input."""
+    taps: dict[Tensor, Tensor] = {}
+
+    def tapping(tensors: Iterable[Tensor]) -> list[Node]:
+        nodes = []
+        for tensor in tensors:
+            if tensor in watched:
+                tap = Variable(f"calibration_tap_{len(taps)}", tensor.dtype, tensor.shape)
+                taps[tap] = tensor
+                nodes.append(Node("Identity", "", {}, [tensor], [tap], opset=opset))
+        return nodes
+
+    for graph in [main, *main.subgraphs(recursive=True)]:
+        entering = tapping(graph.inputs)
+        graph.nodes = [*entering, *(each for node in graph.nodes for each in (node, *tapping(node.outputs)))]
+        graph.claim()
+    return taps
