@@ -136,4 +136,5 @@ class Int4Grid(Grid):
         return np.asarray(levels[:, row] * scale)
 
     def codes(self, levels: Array) -> Array:
-        return np.asarray(levels + self.zero_point.repeat(BLOCK, 1), np.uint8).view(UINT4)
+        codes: Array = (levels + self.zero_point.repeat(BLOCK, 1)).astype(np.uint8).view(UINT4)
+        return codes
