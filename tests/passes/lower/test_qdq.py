@@ -31,8 +31,14 @@ def conv(weight, zero_point, attributes="", axis=0, bias="b = DequantizeLinear<a
         "(uint8[N,4,6,6] x) => (float[N,?,?,?] y)",
         f"d = DequantizeLinear(x, s, z) v = DequantizeLinear<axis={axis}>(w, ws, wz) {bias} "
         f"y = Conv{attributes}(d, v, b)",
-        **{"s": scales(), "z": np.uint8(117), "w": weight, "ws": scales(count), "wz": zero_point},
-        **{"bq": 50 * np.arange(outputs, dtype="int32"), "bs": scales(outputs), "bf": scales(outputs)},
+        s=scales(),
+        z=np.uint8(117),
+        w=weight,
+        ws=scales(count),
+        wz=zero_point,
+        bq=50 * np.arange(outputs, dtype="int32"),
+        bs=scales(outputs),
+        bf=scales(outputs),
     )
 
 
@@ -69,13 +75,11 @@ def test_a_product_needs_scales_by_column(product, axis, ops):
     model = build(
         "(int8[5,5] x) => (float[5,5] y)",
         f"d = DequantizeLinear(x, s) v = DequantizeLinear<axis={axis}>(w, ws, wz) y = {product}",
-        **{
-            "s": scales(),
-            "w": integers("int8", 5, 5),
-            "ws": scales(5),
-            "wz": integers("int8", 5) // 20,
-            "c": scales(5),
-        },
+        s=scales(),
+        w=integers("int8", 5, 5),
+        ws=scales(5),
+        wz=integers("int8", 5) // 20,
+        c=scales(5),
     )
     check("lower-qdq", model, ops=ops)
 
@@ -85,7 +89,10 @@ def test_two_activations_and_a_tied_weight():
         "(uint8[2,N,4] a, uint8[2,4,4] b) => (float[2,N,4] y, float[2,N,3] z)",
         "p = DequantizeLinear(a, s, k) q = DequantizeLinear(b, s, k) y = MatMul(p, q) "
         "t = Transpose(w) v = DequantizeLinear(t, ws) z = MatMul(p, v)",
-        **{"s": scales(), "k": np.uint8(3), "w": integers("int8", 3, 4), "ws": scales(3)},
+        s=scales(),
+        k=np.uint8(3),
+        w=integers("int8", 3, 4),
+        ws=scales(3),
     )
     check("lower-qdq", model, ops=INTEGER_PRODUCT * 2)
 
