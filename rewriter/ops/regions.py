@@ -46,6 +46,10 @@ def roi_align(
     corners = rois * spatial_scale - (0.5 if centred else 0.0)
     starts, extents = corners[:, :2], corners[:, 2:] - corners[:, :2]
     extents = extents if centred else xp.maximum(extents, 1)
+    if xp is np and mode != "max":
+        down = _Samples(np, starts[:, 1], extents[:, 1], output_height, height, sampling_ratio)
+        across = _Samples(np, starts[:, 0], extents[:, 0], output_width, width, sampling_ratio)
+        return _average_by_products(x, images, down.matrices(height), across.matrices(width))
     pixels = xp.moveaxis(x, 1, -1).reshape(batch * height * width, channels)
     first_rows = xp.clip(images, 0, batch - 1).astype(dtypes.INT64)[:, None] * height
     step = max((_HOST_VALUES if xp is np else _DEVICE_VALUES) // max(channels * output_height * output_width, 1), 1)
@@ -73,6 +77,28 @@ class _Samples:
             floor, fresh = xp.floor(position), (counts > sample).astype(side.dtype)
             for cell, weight in ((floor, 1 - (position - floor)), (floor + 1, position - floor)):
                 self.taps.append((xp.clip(cell.astype(dtypes.INT64), 0, size - 1), weight * inside, fresh))
+
+    def matrices(self, size: int) -> Value:
+        """On the host: for each region, the share of each cell in each bin's average."""
+        shares = np.zeros((*self.taps[0][0].shape, size), self.counts.dtype)
+        regions, bins = np.indices(shares.shape[:2])
+        for cell, weight, fresh in self.taps:
+            shares[regions, bins, cell] += weight * fresh / self.counts
+        return shares
+
+
+def _average_by_products(x: Value, images: Value, down: Value, across: Value) -> Value:
+    """An average of bilinear samples is separable: two small products for each region."""
+    planes = np.ascontiguousarray(np.moveaxis(x, 1, -1))
+    result = np.zeros((len(images), down.shape[1], across.shape[1], x.shape[1]), x.dtype)
+    for pooled, image, rows, columns in zip(result, images, down, across, strict=True):
+        ys, xs = np.flatnonzero(rows.any(0)), np.flatnonzero(columns.any(0))
+        if ys.size and xs.size:
+            high, wide = slice(ys[0], ys[-1] + 1), slice(xs[0], xs[-1] + 1)
+            crop = planes[image, high, wide]
+            strips = rows[:, high] @ crop.reshape(len(crop), -1)
+            pooled[...] = columns[:, wide] @ strips.reshape(len(rows), *crop.shape[1:])
+    return np.moveaxis(result, -1, 1)
 
 
 def _pool(xp: XP, pixels: Value, first_rows: Value, width: int, down: _Samples, across: _Samples, mode: str) -> Value:
