@@ -9,16 +9,21 @@ if TYPE_CHECKING:
     from onnx_opt.quantizer import Calibration as Calibration
     from onnx_opt.quantizer import calibrate as calibrate
     from onnx_opt.quantizer import quantize as quantize
+    from onnx_opt.rewriter.errors import MismatchError as MismatchError
+    from onnx_opt.rewriter.errors import NotVerifiedError as NotVerifiedError
     from onnx_opt.rewriter.errors import OnnxOptError as OnnxOptError
     from onnx_opt.rewriter.io.files import load as load
     from onnx_opt.rewriter.io.files import save as save
     from onnx_opt.rewriter.ir.model import Model as Model
     from onnx_opt.session import Session as Session
+    from onnx_opt.verification import verify as verify
 
 # Imported on first use, so that `onnx-opt --help` does not wait for NumPy and onnx.
 _HOMES = {
     "Calibration": "quantizer",
+    "MismatchError": "rewriter.errors",
     "Model": "rewriter.ir.model",
+    "NotVerifiedError": "rewriter.errors",
     "OnnxOptError": "rewriter.errors",
     "Session": "session",
     "calibrate": "quantizer",
@@ -27,6 +32,7 @@ _HOMES = {
     "quantize": "quantizer",
     "register_operator": "custom_operators",
     "save": "rewriter.io.files",
+    "verify": "verification",
 }
 __all__ = sorted(_HOMES)
 

@@ -6,7 +6,8 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -15,11 +16,14 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnx_opt.rewriter import Model, Variable
+from onnx_opt.feed_checks import FeedChecker
+from onnx_opt.interface import required_inputs
+from onnx_opt.rewriter import Graph, Model
 from onnx_opt.rewriter.errors import InputError, ModelError
 from onnx_opt.rewriter.io.atomic import replacing
 from onnx_opt.rewriter.io.weights import WeightReader
 from onnx_opt.rewriter.ir.dtypes import STRING, Array
+from onnx_opt.runtime.cpu import CpuEngine
 
 _SUFFIXES = (".npz", ".npy")
 # What NumPy, zipfile and protobuf raise for a damaged file.
@@ -44,6 +48,35 @@ def read_feeds(source: str | os.PathLike[str], model: Model) -> Iterator[tuple[P
         yield path, read_feed(path, model)
 
 
+def read_checked_feeds(source: str | os.PathLike[str], model: Model) -> list[Mapping[str, Any]]:
+    feeds = []
+    for path, feed in read_feeds(source, model):
+        with naming_the_file(path):
+            feeds += conform_feeds([feed], model)
+    return feeds
+
+
+def conform_feeds(feeds: Iterable[Mapping[str, Any]], model: Model) -> list[Mapping[str, Any]]:
+    """The feeds, checked against the model and converted as a Session would."""
+    if isinstance(feeds, Mapping):
+        raise InputError("feeds must be a list of dicts; put this one in a list")
+    check = FeedChecker(model.graph, model.graph, CpuEngine(Graph()))
+    checked = [
+        {tensor.name: value for tensor, value in check(feed)[0].items() if tensor.name in feed} for feed in feeds
+    ]
+    if not checked:
+        raise InputError("there are no feeds; give at least one, or leave them out to have some generated")
+    return list(checked)
+
+
+@contextmanager
+def naming_the_file(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{str(path)!r}: {error}") from error
+
+
 def read_feed(source: str | os.PathLike[str], model: Model) -> dict[str, Array]:
     """One feed, as stored. Arrays that have no name go to the model's required inputs, in order."""
     path = Path(source)
@@ -56,13 +89,25 @@ def read_feed(source: str | os.PathLike[str], model: Model) -> dict[str, Array]:
         raise InputError(f"cannot read the feed {str(path)!r}: {cause}; save it again with numpy.savez") from error
     if all(name for name, _ in arrays):
         return dict(arrays)
-    required = [t.name for t in model.graph.inputs if isinstance(t, Variable) and not t.default]
+    required = [tensor.name for tensor in required_inputs(model)]
     if len(arrays) != len(required):
         raise InputError(
             f"{str(path)!r} holds {len(arrays)} unnamed array(s), but the model takes {required}; "
             "name them with numpy.savez(path, name=array)"
         )
     return {name or position: array for (name, array), position in zip(arrays, required, strict=True)}
+
+
+def flatten(values: Mapping[Any, Any]) -> dict[str, Array]:
+    """The arrays by name. The items of a sequence or a map become NAME.KEY, and an empty optional is left out."""
+    arrays = {}
+    for name, value in values.items():
+        if isinstance(value, list | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            arrays |= flatten({f"{name}.{key}": item for key, item in items})
+        elif value is not None:
+            arrays[name] = np.asarray(value)
+    return arrays
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:

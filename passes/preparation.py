@@ -17,11 +17,16 @@ def prepare(model: Model, device: str, *, precision: str | None = None, keep_io_
     """Rewrite `model` for "cpu" or "cuda". The GPU's engine applies `precision` itself."""
     if device == "cpu" and precision in ("fp16", "bf16"):
         raise UnsupportedError(f"precision {precision} needs device cuda")
+    prepare_as_written(model)
     options = Options(for_runtime=True)
-    PassManager([Repeat([inline_functions, expand_function_operators])], options=options).run(model)
     PassManager(pipeline("cuda" if device == "cuda" else "portable"), options=options).run(model)
     if device == "cpu":
         PassManager([unpack_weights], options=options).run(model)
+
+
+def prepare_as_written(model: Model) -> None:
+    """Do only what running needs, and optimize nothing."""
+    PassManager([Repeat([inline_functions, expand_function_operators])], options=Options(for_runtime=True)).run(model)
 
 
 def free_input_dims(model: Model) -> None:

@@ -15,3 +15,11 @@ class UnsupportedError(OnnxOptError):
 
 class InputError(OnnxOptError):
     """A feed or an option does not fit the model."""
+
+
+class MismatchError(OnnxOptError):
+    """Two models that should agree do not."""
+
+
+class NotVerifiedError(OnnxOptError):
+    """Two models could not be compared."""

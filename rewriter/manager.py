@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import sys
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from onnx_opt.rewriter.edits import Rewriter
+from onnx_opt.rewriter.errors import InputError, OnnxOptError
+from onnx_opt.rewriter.io.attributes import schema_of
 from onnx_opt.rewriter.ir.graph import Graph
 from onnx_opt.rewriter.ir.model import Model
 from onnx_opt.rewriter.ir.node import Node
@@ -21,12 +25,14 @@ from onnx_opt.rewriter.script_pass import ScriptPass
 PassLike: TypeAlias = Pass | Callable[[Graph], Any]
 Hook: TypeAlias = Callable[[Pass, Model], None]
 
+_LIBRARIES = frozenset({"onnx_opt", "onnx", "onnx_graphsurgeon", "numpy", "google", *sys.stdlib_module_names})
+
 
 class Repeat(Pass):
     """Passes that run in turn until none changes the model, or for `rounds` rounds."""
 
-    def __init__(self, passes: Iterable[Pass], *, rounds: int = 12) -> None:
-        self.name, self.passes, self.rounds = "repeat", list(passes), rounds
+    def __init__(self, passes: Iterable[PassLike], *, rounds: int = 12) -> None:
+        self.name, self.passes, self.rounds = "repeat", [as_pass(each) for each in passes], rounds
 
 
 @dataclass
@@ -57,16 +63,17 @@ class PassManager:
         after: Hook | None = None,
         on_decline: Callable[[Pass, Node, str], None] | None = None,
     ) -> None:
-        self.passes = [each if isinstance(each, Pass) else ScriptPass(each) for each in passes]
+        self.passes = [as_pass(each) for each in passes]
         self._options, self._before, self._after, self._on_decline = options, before, after, on_decline
 
     def run(self, model: Model) -> list[PassStatistics]:
         self._statistics: dict[str, PassStatistics] = {}
         self._rewriter = Rewriter(model, self._options)
-        lift_constant_nodes(self._rewriter)
+        self._has_constant_nodes = True
         model.graph.cleanup()
         self._nodes = count_nodes(model.graph)
         self._run_each(self.passes)
+        self._lift_constants()
         model.graph.cleanup()
         _drop_stale_declarations(model.graph)
         return list(self._statistics.values())
@@ -89,11 +96,20 @@ class PassManager:
 
     def _run_one(self, each: Pass) -> bool:
         rw, name = self._rewriter, each.name or type(each).__name__
+        if isinstance(each, ScriptPass):
+            self._has_constant_nodes = True
+        else:
+            self._lift_constants()
         if self._before:
             self._before(each, rw.model)
         rw.changes, start = 0, time.perf_counter()
         rw._on_decline = functools.partial(self._on_decline, each) if self._on_decline else None
-        each.run(rw)
+        try:
+            each.run(rw)
+        except (OnnxOptError, MemoryError):
+            raise
+        except Exception as error:
+            raise _failure(name, error) from error
         row = self._statistics.setdefault(name, PassStatistics(name))
         if rw.changes:
             before, self._nodes = self._nodes, count_nodes(rw.model.graph)
@@ -104,16 +120,41 @@ class PassManager:
             self._after(each, rw.model)
         return bool(rw.changes)
 
+    def _lift_constants(self) -> None:
+        """Not done ahead of a GraphSurgeon function, which may look for Constant nodes."""
+        if self._has_constant_nodes:
+            lift_constant_nodes(self._rewriter)
+            self._has_constant_nodes = False
+
+
+def as_pass(candidate: PassLike) -> Pass:
+    if isinstance(candidate, type) and issubclass(candidate, Pass):
+        candidate = candidate()
+    if not isinstance(candidate, Pass) and not callable(candidate):
+        raise InputError(f"{candidate!r} is not a pass; give a rule, a Pass or a function that takes the graph")
+    return candidate if isinstance(candidate, Pass) else ScriptPass(candidate)
+
 
 def count_nodes(graph: Graph) -> int:
     """Nodes other than Constant, those of subgraphs included."""
     return sum(not node.is_op("Constant") for node in graph.walk())
 
 
+def _failure(name: str, error: Exception) -> OnnxOptError:
+    """Points at the line of a user's own pass, if one is in the traceback."""
+    places = [
+        f" at {frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    ]
+    remedy = "correct it" if places else "check that the model is valid, or skip that pass"
+    return OnnxOptError(f"the pass {name!r} failed{''.join(places[-1:])} ({type(error).__name__}: {error}); {remedy}")
+
+
 def _drop_stale_declarations(graph: Graph) -> None:
     """Declared shapes inside a graph are often wrong. They stay only where nothing else tells the type."""
     for node in graph.walk():
-        if not node.domain:
+        if not node.domain and schema_of("", node.op, node.opset):
             for tensor in node.outputs:
                 if tensor.declared and not tensor.is_output:
                     tensor.declared = None

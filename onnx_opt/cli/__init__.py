@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
+import io
+import os
+import signal
 import sys
 import warnings
 from typing import Annotated, Any
 
 import typer
 
-from onnx_opt.cli import bench, optimize, passes, quantize, run
+from onnx_opt.cli import bench, inspect, optimize, passes, quantize, run, verify
 from onnx_opt.cli.terminal import ExitCode, note
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for _command in (optimize.optimize, quantize.quantize, run.run, bench.bench, passes.passes):
-    app.command(no_args_is_help=_command is not passes.passes)(_command)
+_COMMANDS = (
+    optimize.optimize,
+    quantize.quantize,
+    run.run,
+    verify.verify,
+    bench.bench,
+    inspect.inspect,
+    passes.passes,
+)
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for _command in _COMMANDS:
+    app.command()(_command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -37,26 +56,45 @@ def _root(
       onnx-opt inspect model.onnx
       onnx-opt optimize model.onnx -o small.onnx --verify
       onnx-opt run small.onnx --inputs feed.npz --device cuda
+
+    \b
+    Exit codes: 0 success, 1 failure, 2 wrong usage, 3 outputs differ, 4 not verified.
     """
+
+
+def main() -> None:
+    """Run the command line. A failure becomes one line on standard error, unless ONNX_OPT_DEBUG is set."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # As an exception, a request to stop lets a half-written file be removed.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
+            app(prog_name="onnx-opt")
+    except Exception as error:
+        if os.environ.get("ONNX_OPT_DEBUG"):
+            raise
+        message, code = _describe(error)
+        note(f"error: {message}")
+        sys.exit(code)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _show_warning(message: Warning | str, *_: Any) -> None:
     note(f"warning: {message}")
 
 
-def main() -> None:
-    """Run the command line. An expected failure becomes one line on standard error."""
-    with warnings.catch_warnings():
-        warnings.showwarning = _show_warning  # type: ignore[assignment]
-        try:
-            app(prog_name="onnx-opt")
-        except MemoryError:
-            note("error: out of memory; free some, or use smaller inputs")
-            sys.exit(ExitCode.FAILED)
-        except Exception as error:
-            from onnx_opt.rewriter.errors import OnnxOptError
+def _describe(error: Exception) -> tuple[str, ExitCode]:
+    if isinstance(error, MemoryError):
+        return "out of memory; free some, or use smaller inputs", ExitCode.FAILED
+    if isinstance(error, OSError):
+        return f"{error}; check the path and the disk", ExitCode.FAILED
+    from onnx_opt.rewriter.errors import MismatchError, NotVerifiedError, OnnxOptError
 
-            if not isinstance(error, OnnxOptError):
-                raise
-            note(f"error: {error}")
-            sys.exit(ExitCode.FAILED)
+    if not isinstance(error, OnnxOptError):
+        return f"unexpected {type(error).__name__}: {error}; set ONNX_OPT_DEBUG=1 for a traceback", ExitCode.FAILED
+    if isinstance(error, MismatchError):
+        return str(error), ExitCode.MISMATCH
+    return str(error), ExitCode.NOT_VERIFIED if isinstance(error, NotVerifiedError) else ExitCode.FAILED

@@ -5,16 +5,18 @@ from __future__ import annotations
 import enum
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 _JSON_VERSION = 1
+_LISTED_INPUTS = 4
 
 
 class ExitCode(enum.IntEnum):
+    """Wrong usage is 2, which typer reports by itself."""
+
     FAILED = 1
-    USAGE = 2
     MISMATCH = 3
     NOT_VERIFIED = 4
 
@@ -22,6 +24,16 @@ class ExitCode(enum.IntEnum):
 def printable(value: object) -> str:
     """Text with its control characters spelled out, so that no name can steer the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(value))
+
+
+def size_text(size: int) -> str:
+    unit = min((len(str(size)) - 1) // 3, 3)
+    return f"{size / 1000**unit:.1f} {'kMG'[unit - 1]}B" if unit else f"{size} B"
+
+
+def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:
+    listed = [f"{name}{list(shape)}" for name, shape in shapes.items()]
+    return ", ".join(listed[:_LISTED_INPUTS]) + (", ..." if len(listed) > _LISTED_INPUTS else "") or "none"
 
 
 def say(line: str = "") -> None:

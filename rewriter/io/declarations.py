@@ -35,6 +35,13 @@ def plain_dim(dim: dims.Dim) -> int | str | None:
     return atom.text if atom.text.isidentifier() else str(ast.literal_eval(atom.text))
 
 
+def plain_shape(tensor: Tensor) -> list[int | str] | None:
+    """Numbers and names, with "?" for a size that has neither."""
+    if tensor.shape is None:
+        return None
+    return ["?" if (size := plain_dim(dim)) is None else size for dim in tensor.shape]
+
+
 def redeclare(tensor: Tensor) -> None:
     """Make the declaration that is saved for a graph's input or output follow its present type and shape."""
     declared = declaration(tensor)

@@ -6,6 +6,7 @@ import numbers
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 
 from onnx_opt.rewriter.errors import ModelError
@@ -41,7 +42,8 @@ def _adopt_graph(graph: Any, model: Model, seen: set[int]) -> None:
     for node in graph.nodes:
         node.__class__ = Node
         node.domain, node.stale = standard_as_empty(node.domain), True
-        node.opset = node.__dict__.get("opset") or model.opsets.setdefault(node.domain, 1)
+        if not node.__dict__.get("opset") or node.domain not in model.opsets:
+            node.opset = model.opsets.setdefault(node.domain, 1)
         for tensor in node.inputs:
             _adopt_tensor(tensor, seen)
             tensor.add_user(node)
@@ -51,13 +53,26 @@ def _adopt_graph(graph: Any, model: Model, seen: set[int]) -> None:
                 raise ModelError(f"two nodes write {tensor.name!r}; clear the old node's outputs when you replace it")
             list.append(tensor.inputs, node)
         for name, value in node.attrs.items():
-            if isinstance(value, np.ndarray):
-                node.attrs[name] = Constant("", value)
-            elif isinstance(value, gs.Constant):
+            if isinstance(value, gs.Constant):
                 _adopt_tensor(value, seen)
+            elif not isinstance(value, int | float | str | list):
+                node.attrs[name] = _plain_attribute(name, value)
         for subgraph in node.subgraphs():
             _adopt_graph(subgraph, model, seen)
     graph.claim()
+
+
+def _plain_attribute(name: str, value: Any) -> Any:
+    """An attribute in the one form that rules and operators expect."""
+    if isinstance(value, onnx.TensorProto):
+        return Constant(value.name, onnx.numpy_helper.to_array(value))
+    if isinstance(value, np.ndarray) and (name == "value" or value.ndim > 1):
+        return Constant("", value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, type | np.dtype):
+        return dtypes.to_onnx(np.dtype(value))
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _adopt_tensor(tensor: Any, seen: set[int]) -> None:

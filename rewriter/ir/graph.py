@@ -87,7 +87,7 @@ class Graph(gs.Graph):  # type: ignore[misc]
                     pending += fresh
         for node in self.nodes:
             if id(node) not in live:
-                _detach(node)
+                self._disconnect(node)
         self.nodes = [node for node in self.nodes if id(node) in live]
         self.initializers = tuple(tensor for tensor in self.initializers if id(tensor) in needed)
         self.inputs = [
@@ -144,6 +144,14 @@ class Graph(gs.Graph):  # type: ignore[misc]
         graph.initializers, graph.extras = tuple(map(twin, self.initializers)), self.extras
         return graph
 
+    @staticmethod
+    def _disconnect(node: Node) -> None:
+        if isinstance(node, Node) and all(isinstance(tensor, Tensor) for tensor in _reads(node)):
+            node.detach()
+        else:
+            node.inputs.clear()
+            node.outputs.clear()
+
 
 # A GraphSurgeon script calls cleanup and toposort while the graph still holds its own stock nodes.
 def _reads(node: Node) -> list[Tensor]:
@@ -152,11 +160,3 @@ def _reads(node: Node) -> list[Tensor]:
         for graph in node.subgraphs():
             tensors += [*graph.outputs, *(tensor for inner in graph.nodes for tensor in _reads(inner))]
     return tensors
-
-
-def _detach(node: Node) -> None:
-    if isinstance(node, Node) and all(isinstance(tensor, Tensor) for tensor in _reads(node)):
-        node.detach()
-    else:
-        node.inputs.clear()
-        node.outputs.clear()

@@ -91,7 +91,7 @@ class Tensor(gs.Tensor):  # type: ignore[misc]
         self.__dict__.pop("_user_positions", None)
         return users
 
-    def to_constant(self, values: Array) -> Self:
+    def to_constant(self, values: Array | Encoded, data_location: int | None = None) -> Self:
         self.__class__ = Constant
         self.values = values
         return self
@@ -141,6 +141,11 @@ class Encoded(LazyValues):  # type: ignore[misc]
 
     def load(self) -> Array:
         raise NotImplementedError
+
+    @property
+    def tensor(self) -> onnx.TensorProto:
+        """What GraphSurgeon's exporter writes."""
+        return onnx.numpy_helper.from_array(self.load())
 
 
 class Constant(Tensor, gs.Constant):  # type: ignore[misc]

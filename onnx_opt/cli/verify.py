@@ -1,0 +1,73 @@
+"""`onnx-opt verify`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from onnx_opt.cli import arguments
+from onnx_opt.cli.terminal import print_json, print_table, progress, say, shapes_text
+
+if TYPE_CHECKING:
+    from onnx_opt.verification.trial import Verification
+
+
+def verify(
+    original: Annotated[Path, typer.Argument(metavar="A", help="The original model.", show_default=False)],
+    candidate: Annotated[Path, typer.Argument(metavar="B", help="The model that should match it.", show_default=False)],
+    inputs: arguments.ManyInputs = None,
+    input_shape: arguments.InputShapes = None,
+    tolerance: Annotated[
+        float | None, typer.Option(metavar="X", help="The largest relative error. Default: by the models' precision.")
+    ] = None,
+    engine: Annotated[
+        str | None, typer.Option(metavar="onnxruntime|builtin", help="Default: ONNX Runtime if it is installed.")
+    ] = None,
+    as_json: arguments.Json = False,
+) -> None:
+    """Check that two models give the same outputs.
+
+    Exits with 3 if they differ, and with 4 if they cannot be run.
+
+    \b
+    Examples:
+      onnx-opt verify model.onnx small.onnx
+      onnx-opt verify model.onnx small.onnx --inputs feeds/ --tolerance 1e-3
+    """
+    shapes = arguments.parse_shapes(input_shape)
+
+    from onnx_opt import verification
+    from onnx_opt.feed_files import read_checked_feeds
+    from onnx_opt.rewriter.errors import MismatchError, NotVerifiedError
+    from onnx_opt.rewriter.io.files import load
+
+    try:
+        with progress("Verifying"):
+            first = load(original)
+            feeds = inputs and read_checked_feeds(inputs, first)
+            result = verification.verify(
+                first, candidate, feeds=feeds, input_shapes=shapes, tolerance=tolerance, engine=engine
+            )
+    except (MismatchError, NotVerifiedError) as error:
+        if as_json:
+            print_json(
+                {"status": "mismatch" if isinstance(error, MismatchError) else "not verified", "why": str(error)}
+            )
+        raise
+    if as_json:
+        print_json({"status": "verified", **asdict(result)})
+        return
+    rows = [(shapes_text(feed.shapes), f"{max(feed.errors.values(), default=0):.1e}") for feed in result.feeds]
+    print_table(("Inputs", "Largest error"), rows, right=(1,))
+    say(verdict(result))
+
+
+def verdict(result: Verification) -> str:
+    largest = max((error for feed in result.feeds for error in feed.errors.values()), default=0)
+    within = (
+        f"the tolerance of {result.tolerance:g}" if largest <= result.tolerance else "the original's rounding noise"
+    )
+    return f"Verified with {result.engine} on {len(result.feeds)} feed(s): error {largest:.1e}, within {within}."

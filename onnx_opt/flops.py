@@ -1,0 +1,72 @@
+"""Counts the arithmetic of products and convolutions, two operations for each multiply-add, in symbolic sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnx_opt.rewriter import Node
+from onnx_opt.rewriter.ir import dims
+from onnx_opt.rewriter.ir.dims import Dim
+from onnx_opt.rewriter.ir.info import NotKnownError
+
+
+def node_flops(node: Node) -> Dim | None:
+    """0 for operators that are not counted, and None where a rank is unknown."""
+    count = _MULTIPLY_ADDS.get(node.op) if node.domain in ("", "com.microsoft") else None
+    try:
+        return 2 * count(node) if count else 0
+    except (NotKnownError, IndexError):
+        return None
+
+
+def _shape(node: Node, index: int) -> dims.Shape:
+    return node.inputs[index].info.dims
+
+
+def _output_size(node: Node) -> Dim:
+    return dims.volume(node.outputs[0].info.dims)
+
+
+def _product(node: Node) -> Dim:
+    return _output_size(node) * _shape(node, 0)[-2 if node.attrs.get("transA") else -1]
+
+
+def _convolution(node: Node) -> Dim:
+    return _output_size(node) * dims.volume(_shape(node, 3 if node.op == "QLinearConv" else 1)[1:])
+
+
+def _transposed_convolution(node: Node) -> Dim:
+    return dims.volume(_shape(node, 0)) * dims.volume(_shape(node, 1)[1:])
+
+
+def _attention(node: Node) -> Dim:
+    if node.domain:
+        raise NotKnownError
+    keys = _shape(node, 1)[-2] + (_shape(node, 4)[-2] if node.input(4) else 0)
+    return (dims.volume(_shape(node, 0)) + _output_size(node)) * keys
+
+
+def _recurrence(node: Node) -> Dim:
+    return dims.volume(_shape(node, 0)[:2]) * (dims.volume(_shape(node, 1)) + dims.volume(_shape(node, 2)))
+
+
+def _einsum(node: Node) -> Dim:
+    """Exact for two operands: one multiply-add for each combination of their axes."""
+    sizes: dict[str | int, Dim] = {}
+    terms = str(node.attrs["equation"]).replace(" ", "").partition("->")[0].split(",")
+    for index, term in enumerate(terms):
+        shape, (head, _, tail) = _shape(node, index), term.partition("...")
+        labels: list[str | int] = [*head, *range(len(head) + len(tail) - len(shape), 0), *tail]
+        sizes |= {label: size for label, size in zip(labels, shape, strict=False) if size != 1}
+    return dims.volume(sizes.values()) if len(terms) > 1 else 0
+
+
+_PRODUCTS = ("MatMul", "MatMulInteger", "QLinearMatMul", "Gemm", "QGemm", "FusedGemm", "MatMulNBits")
+_MULTIPLY_ADDS: dict[str, Callable[[Node], Dim]] = {
+    **dict.fromkeys(_PRODUCTS, _product),
+    **dict.fromkeys(("Conv", "ConvInteger", "QLinearConv", "FusedConv"), _convolution),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), _recurrence),
+    "ConvTranspose": _transposed_convolution,
+    "Attention": _attention,
+    "Einsum": _einsum,
+}
