@@ -100,7 +100,7 @@ def read_feed(source: str | os.PathLike[str], model: Model) -> dict[str, Array]:
 
 def flatten(values: Mapping[Any, Any]) -> dict[str, Array]:
     """The arrays by name. The items of a sequence or a map become NAME.KEY, and an empty optional is left out."""
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for name, value in values.items():
         if isinstance(value, list | dict):
             items = value.items() if isinstance(value, dict) else enumerate(value)

@@ -82,6 +82,9 @@ class CpuBinding:
             else:
                 self.outputs[tensor.name] = result
 
+    def synchronize(self) -> None:
+        """`run` has already finished."""
+
 
 def _size(value: Any) -> int:
     return sum(map(_size, value)) if isinstance(value, list) else int(getattr(value, "nbytes", 0))

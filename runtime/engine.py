@@ -21,6 +21,9 @@ class Binding(Protocol):
 
     def run(self) -> object: ...
 
+    def synchronize(self) -> None:
+        """Wait until the outputs are written."""
+
 
 class Engine(Protocol):
     """Runs one prepared graph on checked inputs. Threads can share it."""

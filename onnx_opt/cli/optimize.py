@@ -76,7 +76,7 @@ def optimize(
         before = Snapshot.of(loaded)
         edits = optimizer.Edits(shapes, sizes, names(cut_inputs), names(cut_outputs), freeze_initializers)
         edits.apply(loaded)
-        feeds = inputs and read_checked_feeds(inputs, loaded)
+        feeds = read_checked_feeds(inputs, loaded) if inputs else None
         wanted = None if passes is None else names(passes)
         chosen = optimizer.plan(
             wanted, names(skip), target, opset, precision, keep_io_types=keep_io_types, samples=feeds or ()

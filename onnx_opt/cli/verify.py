@@ -47,7 +47,7 @@ def verify(
     try:
         with progress("Verifying"):
             first = load(original)
-            feeds = inputs and read_checked_feeds(inputs, first)
+            feeds = read_checked_feeds(inputs, first) if inputs else None
             result = verification.verify(
                 first, candidate, feeds=feeds, input_shapes=shapes, tolerance=tolerance, engine=engine
             )
