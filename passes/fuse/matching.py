@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Concatenate, NoReturn, ParamSpec
 
-import ml_dtypes
 import numpy as np
 
 from onnx_opt.rewriter import Constant, Node, Rewriter, Tensor
@@ -78,13 +77,9 @@ def literal(value: float, like: Tensor) -> Array:
     return np.array(value, like.dtype)
 
 
-def float_limits(dtype: DType | None) -> Any:
-    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-
-
 def is_close(found: float, wanted: float, like: Tensor) -> bool:
     """Whether two coefficients are equal, up to the rounding of a few constants of this tensor's type."""
-    return math.isclose(found, wanted, rel_tol=max(_DIGITS, 2 * float(float_limits(like.dtype).eps)))
+    return math.isclose(found, wanted, rel_tol=max(_DIGITS, 2 * float(dtypes.limits(fused_type(like)).eps)))
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ OPSET = 23
 
 
 class Sizes:
-    """Reads symbolic sizes at run time from the shapes of `sources`, preferring the earlier ones."""
+    """Reads symbolic sizes at run time from the model's inputs, so that layers share the nodes, or from `sources`."""
 
     def __init__(self, rw: Rewriter, sources: Iterable[Tensor]) -> None:
         self._rw = rw
         self._axes: dict[Dim, tuple[Tensor, int]] = {}
-        for source in sources:
+        for source in (*rw.model.graph.inputs, *sources):
             for axis, size in enumerate(source.shape or ()):
                 if not isinstance(size, int):
                     self._axes.setdefault(size, (source, axis))

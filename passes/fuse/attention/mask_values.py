@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from onnx_opt.passes.fuse.matching import float_limits, made_by
+from onnx_opt.passes.fuse.matching import fused_type, made_by
 from onnx_opt.passes.fuse.views import RESHAPES
 from onnx_opt.rewriter import Constant, Rewriter, Tensor
 from onnx_opt.rewriter.ir import dtypes
@@ -36,7 +36,7 @@ def narrowed(rw: Rewriter, mask: Tensor, depth: int = _DEEPEST) -> Tensor:
 
 def above_lowest(rw: Rewriter, mask: Tensor) -> Tensor:
     """The mask with the lowest float moved up by one step, and nothing else moved further."""
-    limits = float_limits(mask.dtype)
+    limits = dtypes.limits(fused_type(mask))
     if _magnitude(rw, mask, _DEEPEST) < float(limits.max):
         return mask
     shrink = np.array(1 - float(limits.epsneg), mask.dtype)

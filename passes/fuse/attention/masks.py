@@ -16,7 +16,7 @@ import numpy as np
 from onnx_opt.passes.fuse.attention.mask_values import above_lowest, narrowed
 from onnx_opt.passes.fuse.attention.positions import Formula, Positions, uniform_value
 from onnx_opt.passes.fuse.attention.reading import MaskStep, as_batch_and_heads
-from onnx_opt.passes.fuse.matching import MismatchError, float_limits, made_by, refuse
+from onnx_opt.passes.fuse.matching import MismatchError, made_by, refuse
 from onnx_opt.passes.fuse.sizes import OPSET, Sizes
 from onnx_opt.rewriter import Constant, Rewriter, Tensor
 from onnx_opt.rewriter.ir import dtypes
@@ -170,7 +170,7 @@ class Mask:
 
     def _absorbing(self, fill: float) -> float:
         """A number that, added to a score, has the effect of putting `fill` in its place."""
-        lowest = float(float_limits(self._geometry.dtype).min)
+        lowest = float(dtypes.limits(self._geometry.dtype).min)
         if fill <= _ABSORBING:
             return fill
         if fill <= NEGLIGIBLE and len(self._terms) == 1 and lowest <= _ABSORBING:
