@@ -46,7 +46,7 @@ def roi_align(
     corners = rois * spatial_scale - (0.5 if centred else 0.0)
     starts, extents = corners[:, :2], corners[:, 2:] - corners[:, :2]
     extents = extents if centred else xp.maximum(extents, 1)
-    if xp is np and mode != "max":
+    if xp is np and mode != "max" and np.isfinite(x).all():  # a product would spread an infinity to other bins
         down = _Samples(np, starts[:, 1], extents[:, 1], output_height, height, sampling_ratio)
         across = _Samples(np, starts[:, 0], extents[:, 0], output_width, width, sampling_ratio)
         return _average_by_products(x, images, down.matrices(height), across.matrices(width))
