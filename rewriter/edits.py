@@ -24,6 +24,8 @@ _Replacement = TypeVar("_Replacement")
 
 # Nodes made from nodes that the same sweep made are visited again only this many times over.
 _GENERATIONS = 8
+# For an Identity in a model that imports only other domains.
+_IMPLIED_OPSET = 13
 
 
 class Rewriter:
@@ -188,7 +190,8 @@ class Rewriter:
         former.learn(output.info)
         for user in list(output.outputs):
             user.set_input(user.inputs.index(output), former)
-        self._bridges.append(Node("Identity", "", {}, [tensor], [output], opset=self.opset))
+        opset = self.model.opsets.setdefault("", _IMPLIED_OPSET)
+        self._bridges.append(Node("Identity", "", {}, [tensor], [output], opset=opset))
         self.insert(self._bridges[-1:])
         self.changes += 1
 

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx.parser
 
 from onnx_opt import Session
 from tests.rewriter.ops.differential import agree_on_model, floats, parse
@@ -17,3 +18,9 @@ def test_shapes_are_not_folded_for_a_feed_whose_equally_named_axes_differ():
     text = "g (float[N] a, float[N] b) => (int64[1] y) { p = Shape(a) q = Shape(b) y = Sub(p, q) }"
     session = Session(parse(text))
     assert [session.run(None, {"a": floats(5), "b": floats(size)})[0].item() for size in (5, 2, 5)] == [0, 3, 0]
+
+
+def test_an_output_folds_in_a_model_without_the_standard_domain():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["ai.onnx.ml": 1]>
+        g () => (float[2] y) <float[2] x = {-3, 3}> { y = ai.onnx.ml.Binarizer(x) }""")
+    assert Session(model).run(None, {})[0].tolist() == [0, 1]
