@@ -3,9 +3,12 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
+from onnx_opt.rewriter.ops.blocks import blockwise
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.shape_rules import like_first
-from onnx_opt.rewriter.ops.special import blockwise, erf
+from onnx_opt.rewriter.ops.special import erf
 
 
 @operator("Relu", shape=like_first, pointwise=True, widen=True)
@@ -23,6 +26,8 @@ def clip(xp: XP, x: Value, min: Value = None, max: Value = None) -> Value:
 
 @operator("LeakyRelu", shape=like_first, pointwise=True, widen=True)
 def leaky_relu(xp: XP, x: Value, *, alpha: float = 0.01) -> Value:
+    if xp is np and 0 < alpha <= 1:  # NumPy's `where` is slow on signs that it cannot predict
+        return np.maximum(x, x * alpha)
     return xp.where(x < 0, x * alpha, x)
 
 

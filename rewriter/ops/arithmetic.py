@@ -33,8 +33,6 @@ for _name, _function in {
     "Expm1": "expm1",
 }.items():
     _ufunc(_name, _function, like_first)
-for _name in ("Expm1", "Log1p"):
-    _ufunc(_name, _name.lower(), like_first)
 for _name, _function in {"Not": "logical_not", "IsNaN": "isnan"}.items():
     _ufunc(_name, _function, predicate)
 for _name, _function in {"Add": "add", "Sub": "subtract", "Mul": "multiply"}.items():
@@ -94,7 +92,12 @@ def is_inf(xp: XP, x: Value, *, detect_negative: int = 1, detect_positive: int =
 
 @operator("BitShift", shape=broadcasting, pointwise=True)
 def bit_shift(xp: XP, x: Value, amount: Value, *, direction: str) -> Value:
-    return xp.left_shift(x, amount) if direction == "LEFT" else xp.right_shift(x, amount)
+    width = 8 * x.dtype.itemsize
+    is_inside = (amount >= 0) & (amount < width)  # other amounts are undefined in C, and shift everything out here
+    if direction == "LEFT":
+        return xp.where(is_inside, xp.left_shift(x, amount), 0)
+    sign = xp.right_shift(x, width - 1) if x.dtype.kind == "i" else 0
+    return xp.where(is_inside, xp.right_shift(x, amount), sign)
 
 
 def _where_shape(condition: Info, a: Info, b: Info) -> Info:

@@ -1,14 +1,16 @@
 """Convolutions, as products of the weights with unfolded windows."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from operator import mul
 from typing import Any, Unpack
 
 import numpy as np
 
 from onnx_opt.rewriter.ir.dims import Dim, Shape
-from onnx_opt.rewriter.ir.dtypes import INT32
+from onnx_opt.rewriter.ir.dtypes import INT32, Array
 from onnx_opt.rewriter.ir.info import Info, NotKnownError
 from onnx_opt.rewriter.ops.casts import as_type, widened
 from onnx_opt.rewriter.ops.products import integer_matmul, matmul, require_equal
@@ -16,7 +18,7 @@ from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.windows import WindowAttributes, Windows
 
 # Elements of unfolded windows that the host holds at once. It bounds memory and keeps them in cache.
-_UNFOLDED = 1 << 20
+_UNFOLDED = 1 << 19
 
 
 def per_channel(values: Value, rank: int) -> Value:
@@ -43,8 +45,14 @@ def conv(
     xp: XP, x: Value, w: Value, bias: Value = None, *, group: int = 1, **window: Unpack[WindowAttributes]
 ) -> Value:
     windows, dtype = _windows(x.shape, w.shape, group, window), x.dtype
-    y = _convolve(xp, windows.padded(xp, widened(x)), widened(w), group, windows, functools.partial(matmul, xp))
-    return as_type(y if bias is None else y + per_channel(widened(bias), y.ndim), dtype)
+    x, w = widened(x), widened(w)
+    if xp is np and group == w.shape[0] == x.shape[1] > 1:
+        y = _depthwise(x, w, windows)
+    else:
+        y = _convolve(xp, windows.padded(xp, x), w, group, windows, functools.partial(matmul, xp))
+    if bias is not None:
+        y = np.add(y, per_channel(bias, y.ndim), out=y) if xp is np else y + per_channel(widened(bias), y.ndim)
+    return as_type(y, dtype)
 
 
 def _conv_integer_shape(x: Info, w: Info, *_: Info | None, group: int = 1, **window: Unpack[WindowAttributes]) -> Info:
@@ -85,27 +93,48 @@ def _windows(x: Shape, w: Shape, group: int, window: Mapping[str, Any]) -> Windo
 def _convolve(
     xp: XP, padded: Value, w: Value, group: int, windows: Windows, multiply: Callable[[Value, Value], Value]
 ) -> Value:
-    filters = w.reshape(group, w.shape[0] // group, math.prod(w.shape[1:]))
-    taps = list(windows.taps(padded))
-
-    def piece(images: slice, rows: slice) -> Value:
-        parts = [tap[images, :, rows] for tap in taps]
-        count, _, *output = parts[0].shape
-        unfolded = parts[0] if len(parts) == 1 else xp.stack(parts, axis=2)
+    def product(unfolded: Value) -> Value:
+        count, output = unfolded.shape[0], unfolded.shape[-len(windows.kernel) :]
         columns = unfolded.reshape(count, group, filters.shape[2], math.prod(output))
         return multiply(filters, columns).reshape(count, w.shape[0], *output)
 
-    batch, channels, height, *others = taps[0].shape
-    row = channels * len(taps) * math.prod(others)
-    budget = max(_UNFOLDED, 2 * math.prod(w.shape))
-    if xp is not np or len(taps) == 1 or batch * height * row <= budget:
-        return piece(slice(None), slice(None))
-    images, rows = max(1, budget // (height * row)), max(1, budget // row)
+    filters = w.reshape(group, w.shape[0] // group, math.prod(w.shape[1:]))
+    if xp is not np:
+        return product(xp.stack(list(windows.taps(padded)), axis=2))
+    unfolded = _unfolded(padded, windows)
+    batch, height = padded.shape[0], unfolded.shape[padded.ndim]
+    budget = max(_UNFOLDED, 2 * w.size)
+    if unfolded.size <= max(budget, padded.size):
+        return product(unfolded)
+    image = unfolded.size // batch
+    images, rows = max(1, budget // image), max(1, budget * height // image)
     y = None
-    for image in range(0, batch, images):
-        for top in range(0, height, rows):
-            part = piece(slice(image, image + images), slice(top, top + rows))
-            if y is None:
-                y = np.empty((batch, w.shape[0], height, *others), part.dtype)
-            y[image : image + images, :, top : top + rows] = part
+    for first, top in itertools.product(range(0, batch, images), range(0, height, rows)):
+        part = product(
+            unfolded[(slice(first, first + images), *(slice(None),) * (padded.ndim - 1), slice(top, top + rows))]
+        )
+        if y is None:
+            y = np.empty((batch, w.shape[0], height, *part.shape[3:]), part.dtype)
+        y[first : first + images, :, top : top + rows] = part
     return y
+
+
+def _unfolded(padded: Array, windows: Windows) -> Value:
+    """A view of every window, as [batch, channels, *kernel, *output]."""
+    steps = padded.strides[2:]
+    strides = (*padded.strides[:2], *map(mul, steps, windows.dilations), *map(mul, steps, windows.strides))
+    shape: Any = (*padded.shape[:2], *windows.kernel, *windows.output)
+    return np.lib.stride_tricks.as_strided(padded, shape, strides, writeable=False)
+
+
+def _depthwise(x: Array, w: Array, windows: Windows) -> Value:
+    """One filter for each channel makes products too thin for BLAS. With channels last, it is long vector sums."""
+    kernel, output = list(range(2, x.ndim)), list(range(x.ndim, 2 * x.ndim - 2))
+    padded = _channels_last(windows.padded(np, x))
+    filters = _channels_last(w.swapaxes(0, 1))[0]
+    return np.einsum(_unfolded(padded, windows), [0, 1, *kernel, *output], filters, [1, *kernel], [0, 1, *output])
+
+
+def _channels_last(x: Array) -> Array:
+    """The same array, with its channels adjacent in memory."""
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from onnx_opt.rewriter.errors import UnsupportedError
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.info import Info
+from onnx_opt.rewriter.ops.blocks import blockwise
 from onnx_opt.rewriter.ops.casts import as_type, widened
 from onnx_opt.rewriter.ops.convolutions import per_channel
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
@@ -87,9 +88,15 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    centered, mean, variance = moments(xp, widened(x), _trailing_axes(x, axis))
-    inverse = 1 / xp.sqrt(variance + epsilon)
-    y, stash = as_type(_affine(centered * inverse, scale, bias), x.dtype), dtypes.from_onnx(stash_type)
+    def formula(rows: Value) -> tuple[Value, Value, Value]:
+        centered, mean, variance = moments(xp, widened(rows), _trailing_axes(rows, -whole))
+        inverse = 1 / xp.sqrt(variance + epsilon)
+        return as_type(_affine(centered * inverse, scale, bias), x.dtype), mean, inverse
+
+    whole, stash = len(_trailing_axes(x, axis)), dtypes.from_onnx(stash_type)
+    if outputs == 1 and all(values is None or values.ndim <= whole for values in (scale, bias)):
+        return blockwise(xp, lambda rows: formula(rows)[0], x, whole=whole)
+    y, mean, inverse = formula(x)
     return y if outputs == 1 else (y, as_type(mean, stash), as_type(inverse, stash))
 
 

@@ -5,6 +5,7 @@ import math
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT32, UINT8, DType
 from onnx_opt.rewriter.ir.info import Info
+from onnx_opt.rewriter.ops.blocks import blockwise
 from onnx_opt.rewriter.ops.casts import as_type, to_small_float, widened
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.shape_rules import normal_axis
@@ -101,4 +102,4 @@ def dynamic_quantize_linear(xp: XP, x: Value) -> tuple[Value, Value, Value]:
     low, high = xp.minimum(xp.min(sample), 0), xp.maximum(xp.max(sample), 0)
     scale = xp.where(high == low, 1, (high - low) / 255)
     zero = to_integers(xp, -low / scale, None, UINT8)
-    return to_integers(xp, x / scale, zero, UINT8), scale, zero
+    return blockwise(xp, lambda part: to_integers(xp, part / scale, zero, UINT8), x), scale, zero

@@ -13,6 +13,7 @@ from onnx_opt.rewriter.ops.registry import XP, Value, operator
 
 Function = Callable[[Value], Value]
 State = tuple[Value, ...]
+LSTM_ACTIVATIONS = ["Sigmoid", "Tanh", "Tanh"]
 
 
 class RecurrentAttributes(TypedDict, total=False):
@@ -36,22 +37,24 @@ class _Cell:
     bias: Value
     functions: Sequence[Function]
     clip: float
+    coarsen: Function | None
 
     def recur(self, hidden: Value, gates: slice = slice(None)) -> Value:
+        hidden = self.coarsen(hidden) if self.coarsen else hidden
         return matmul(self.xp, hidden, self.weights[:, gates]) + self.bias[gates]
 
     def activate(self, function: int, x: Value) -> Value:
         return self.functions[function](x if self.clip == math.inf else self.xp.clip(x, -self.clip, self.clip))
 
 
-def _recurrent_shape(x: Info, w: Info, r: Info, *_: Info | None, layout: int = 0, **__: object) -> tuple[Info, ...]:
+def recurrent_shape(x: Info, w: Info, r: Info, *_: Info | None, layout: int = 0, **__: object) -> tuple[Info, ...]:
     (first, second, _inputs), (directions, _gates, hidden) = x.dims, r.dims
     state = x.reshaped((first, directions, hidden) if layout else (directions, second, hidden))
     y = x.reshaped((first, second, directions, hidden) if layout else (first, directions, second, hidden))
     return y, state, state
 
 
-@operator("RNN", since=7, shape=_recurrent_shape, widen=True)
+@operator("RNN", since=7, shape=recurrent_shape, widen=True)
 def rnn(
     xp: XP,
     x: Value,
@@ -65,10 +68,10 @@ def rnn(
     def step(cell: _Cell, projected: Value, h: Value) -> State:
         return (cell.activate(0, projected + cell.recur(h)),)
 
-    return _run(xp, step, ["Tanh"], (x, w, r, bias, lengths), (hidden,), attributes)
+    return run_layer(xp, step, ["Tanh"], (x, w, r, bias, lengths), (hidden,), attributes)
 
 
-@operator("GRU", since=7, shape=_recurrent_shape, widen=True)
+@operator("GRU", since=7, shape=recurrent_shape, widen=True)
 def gru(
     xp: XP,
     x: Value,
@@ -90,10 +93,10 @@ def gru(
         recalled = reset * cell.recur(h, rest) if linear_before_reset else cell.recur(reset * h, rest)
         return ((1 - update) * cell.activate(1, projected[:, rest] + recalled) + update * h,)
 
-    return _run(xp, step, ["Sigmoid", "Tanh"], (x, w, r, bias, lengths), (hidden,), attributes)
+    return run_layer(xp, step, ["Sigmoid", "Tanh"], (x, w, r, bias, lengths), (hidden,), attributes)
 
 
-@operator("LSTM", since=7, shape=_recurrent_shape, widen=True)
+@operator("LSTM", since=7, shape=recurrent_shape, widen=True)
 def lstm(
     xp: XP,
     x: Value,
@@ -108,7 +111,12 @@ def lstm(
     input_forget: int = 0,
     **attributes: Unpack[RecurrentAttributes],
 ) -> State:
-    parts = [slice(index * r.shape[2], (index + 1) * r.shape[2]) for index in range(4)]
+    step = lstm_step(r.shape[2], peepholes, input_forget)
+    return run_layer(xp, step, LSTM_ACTIVATIONS, (x, w, r, bias, lengths), (hidden, memory), attributes)
+
+
+def lstm_step(size: int, peepholes: Value, input_forget: int) -> Callable[..., State]:
+    parts = [slice(index * size, (index + 1) * size) for index in range(4)]
 
     def step(cell: _Cell, projected: Value, h: Value, c: Value) -> State:
         def gate(index: int, seen: Value) -> Value:
@@ -120,13 +128,22 @@ def lstm(
         c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * cell.activate(1, levels[:, parts[3]])
         return gate(1, c) * cell.functions[2](c), c
 
-    return _run(xp, step, ["Sigmoid", "Tanh", "Tanh"], (x, w, r, bias, lengths), (hidden, memory), attributes)
+    return step
 
 
-def _run(
-    xp: XP, step: Callable[..., State], usual: list[str], inputs: State, initial: State, attributes: RecurrentAttributes
+def run_layer(
+    xp: XP,
+    step: Callable[..., State],
+    usual: list[str],
+    inputs: State,
+    initial: State,
+    attributes: RecurrentAttributes,
+    coarsen: Function | None = None,
 ) -> State:
-    """Run `step(cell, projected input, *state)` through the sequence in each direction."""
+    """Run `step(cell, projected input, *state)` through the sequence in each direction.
+
+    `coarsen` changes the input and each hidden state on their way into a product.
+    """
     x, w, r, bias, lengths = inputs
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}.get(
         attributes.get("direction", "forward"), []
@@ -140,10 +157,10 @@ def _run(
     gates, zeros = w.shape[1], xp.zeros((x.shape[1], r.shape[2]), dtype=x.dtype)
     if bias is None:
         bias = xp.zeros((len(backwards), 2 * gates), dtype=x.dtype)
-    results = []
+    results, x, clip = [], coarsen(x) if coarsen else x, attributes.get("clip", math.inf)
     for index, backward in enumerate(backwards):
         own = functions[index * len(usual) :]
-        cell = _Cell(xp, index, r[index].transpose(1, 0), bias[index, gates:], own, attributes.get("clip", math.inf))
+        cell = _Cell(xp, index, r[index].transpose(1, 0), bias[index, gates:], own, clip, coarsen)
         projected = matmul(xp, x, w[index].transpose(1, 0)) + bias[index, :gates]
         state = tuple(zeros if value is None else value[index] for value in initial)
         results.append(_scan(xp, functools.partial(step, cell), projected, state, lengths, backward))

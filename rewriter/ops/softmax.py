@@ -3,13 +3,19 @@
 import math
 from collections.abc import Callable
 
+from onnx_opt.rewriter.ops.blocks import blockwise
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.shape_rules import like_first, normal_axis
 
 
 def softmax(xp: XP, x: Value, axis: int) -> Value:
-    powers = xp.exp(x - xp.max(x, axis=axis, keepdims=True))
-    return powers / xp.sum(powers, axis=axis, keepdims=True)
+    def formula(rows: Value) -> Value:
+        along = rows.ndim - whole
+        powers = xp.exp(rows - xp.max(rows, axis=along, keepdims=True))
+        return powers / xp.sum(powers, axis=along, keepdims=True)
+
+    whole = x.ndim - axis
+    return blockwise(xp, formula, x, whole=whole)
 
 
 def _log_softmax(xp: XP, x: Value, axis: int) -> Value:

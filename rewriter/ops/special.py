@@ -2,30 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, FLOAT64, Array
+from onnx_opt.rewriter.ops.blocks import blockwise
 from onnx_opt.rewriter.ops.registry import XP, Value
 
-# Elements that a formula of many steps takes at a time, so that its temporaries stay in cache.
-_BLOCK = 1 << 15
 # erf(x) = tanh(x * P(x²)) up to 4, where it reaches 1 in float32. A minimax fit; the relative error is under 3e-7.
 _ERF_FIT = (5.42157608e-9, 2.75767906e-8, -4.79461232e-6, 8.45966133e-5, -6.14838325e-4, -1.95288085e-4, 0.102769867)
 _ERF_SLOPE = 1.12837923
 # In float64 it reaches 1 at 6, and is a Taylor series around the nearest multiple of 1/32.
 _ERF_END, _ERF_STEPS, _ERF_TERMS = 6, 32, 10
-
-
-def blockwise(xp: XP, function: Callable[[Value], Value], x: Value) -> Value:
-    """`function(x)`, for a pointwise function that keeps the element type."""
-    if xp is not np or x.size <= _BLOCK:
-        return function(x)
-    flat, y = x.reshape(-1), np.empty(x.size, x.dtype)
-    for start in range(0, x.size, _BLOCK):
-        y[start : start + _BLOCK] = function(flat[start : start + _BLOCK])
-    return y.reshape(x.shape)
 
 
 def erf(xp: XP, x: Value) -> Value:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self, TypedDict, cast
 
+import numpy as np
+
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Dim, Shape
 from onnx_opt.rewriter.ops.registry import XP, Value
@@ -88,7 +90,12 @@ class Windows:
         if not any(self.before) and not any(ends):
             return x
         widths = [(0, 0)] * (x.ndim - len(ends)) + list(zip(self.before, ends, strict=True))
-        return xp.pad(x, widths, constant_values=fill)
+        if xp is not np:
+            return xp.pad(x, widths, constant_values=fill)
+        shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
+        y = np.full_like(x, fill, shape=shape)  # unlike np.pad, this keeps the order in memory
+        y[tuple(slice(start, start + size) for size, (start, _) in zip(x.shape, widths, strict=True))] = x
+        return y
 
     def axis_taps(self, axis: int) -> list[slice]:
         """For each cell of the kernel along one spatial axis, the padded cells that it meets."""
@@ -123,6 +130,6 @@ def _place(
     count = (dims.ceil_div(room, stride) if ceil_mode else room // stride) + 1
     if ceil_mode and after + stride > span:  # no window starts in the padding at the end
         count = dims.minimum(count, dims.ceil_div(size + before, stride))
-    if isinstance(count, int) and count < 0:
+    if isinstance(count, int) and count < (size != 0):
         raise ValueError(f"a window of {span} does not fit a size of {size}")
     return before, after, count

@@ -1,7 +1,7 @@
 """Fused attention."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.info import Info, NotKnownError
@@ -17,6 +17,7 @@ from onnx_opt.rewriter.ops.attention import (
 )
 from onnx_opt.rewriter.ops.casts import as_type, widened
 from onnx_opt.rewriter.ops.microsoft.domain import microsoft, plus, refuse
+from onnx_opt.rewriter.ops.microsoft.quantized import matmul_integer_to_float
 from onnx_opt.rewriter.ops.products import matmul
 from onnx_opt.rewriter.ops.registry import XP, Value
 from onnx_opt.rewriter.ops.shape_rules import like_first
@@ -36,19 +37,25 @@ def _padding_bias(xp: XP, mask: Value, batch: int, keys: int, penalty: float) ->
     return (~kept).astype(dtypes.FLOAT32) * penalty
 
 
-def _scoring(
-    xp: XP, q: Value, k: Value, mask: Value, bias: Value, past: int, causal: int, scale: float, penalty: float
-) -> Scoring:
-    masks = [] if bias is None else [bias]
-    if mask is not None:
-        masks.append(_padding_bias(xp, mask, q.shape[0], k.shape[2], penalty))
-    if causal and q.shape[2] > 1:
-        masks += visible_keys(xp, q.shape[2], k.shape[2], past, right=0)
-    return Scoring(scale or None, masks=masks)
+class _Weighing(NamedTuple):
+    mask: Value
+    bias: Value
+    causal: int
+    scale: float
+    penalty: float
+
+    def scoring(self, xp: XP, q: Value, k: Value, past: int) -> Scoring:
+        masks = [] if self.bias is None else [self.bias]
+        if self.mask is not None:
+            masks.append(_padding_bias(xp, self.mask, q.shape[0], k.shape[2], self.penalty))
+        if self.causal and q.shape[2] > 1:
+            masks += visible_keys(xp, q.shape[2], k.shape[2], past, right=0)
+        return Scoring(self.scale or None, masks=masks)
 
 
-def _split(x: Value, sizes: Sequence[int]) -> tuple[Value, Value, Value]:
-    """Queries, keys and values that lie side by side along the last axis."""
+def _split(x: Value, sizes: Sequence[int] = ()) -> tuple[Value, Value, Value]:
+    """Queries, keys and values that lie side by side along the last axis, in equal parts unless `sizes` says."""
+    sizes = sizes or [x.shape[-1] // 3] * 2
     leading, middle = (slice(None),) * (x.ndim - 1), slice(sizes[0], sizes[0] + sizes[1])
     return x[(*leading, slice(middle.start))], x[(*leading, middle)], x[(*leading, slice(middle.stop, None))]
 
@@ -84,14 +91,46 @@ def attention(
     unidirectional: int = 0,
 ) -> Value:
     refuse("Attention", do_rotary=bool(do_rotary), past_present_share_buffer=bool(past_present_share_buffer))
-    projected = _split(plus(matmul(xp, x, w), bias), qkv_hidden_sizes or [w.shape[1] // 3] * 3)
-    q, k, v = (split_heads(part, num_heads) for part in projected)
+    heads = [split_heads(part, num_heads) for part in _split(plus(matmul(xp, x, w), bias), qkv_hidden_sizes)]
+    weighing = _Weighing(mask, attention_bias, unidirectional, scale, mask_filter_value)
+    return _self_attention(xp, heads, past, weighing, outputs)
+
+
+def _quantized_attention_shape(
+    x: Info, w: Info, bias: Info, *others: Info | None, num_heads: int, **_: object
+) -> tuple[Info, Info]:
+    return _attention_shape(bias.reshaped(x.dims), w, bias, None, *others[5:], num_heads=num_heads)
+
+
+@microsoft("QAttention", shape=_quantized_attention_shape)
+def quantized_attention(
+    xp: XP,
+    x: Value,
+    w: Value,
+    bias: Value,
+    x_scale: Value,
+    w_scale: Value,
+    mask: Value = None,
+    x_zero: Value = None,
+    w_zero: Value = None,
+    past: Value = None,
+    *,
+    outputs: int,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> Value:
+    projected = matmul_integer_to_float(xp, x, w, x_scale, w_scale, x_zero, w_zero, bias)
+    heads = [split_heads(part, num_heads) for part in _split(projected)]
+    return _self_attention(xp, heads, past, _Weighing(mask, None, unidirectional, scale, mask_filter_value), outputs)
+
+
+def _self_attention(xp: XP, heads: Sequence[Value], past: Value, weighing: _Weighing, outputs: int) -> Value:
+    q, k, v = heads
     if past is not None:
         k, v = after_past(xp, past[0], k), after_past(xp, past[1], v)
-    scoring = _scoring(
-        xp, q, k, mask, attention_bias, k.shape[2] - q.shape[2], unidirectional, scale, mask_filter_value
-    )
-    y = merge_heads(scoring.attend(xp, q, k, v))
+    y = merge_heads(weighing.scoring(xp, q, k, k.shape[2] - q.shape[2]).attend(xp, q, k, v))
     return y if outputs == 1 else (y, xp.stack([k, v], axis=0))
 
 
@@ -145,7 +184,7 @@ def multi_head_attention(
     q, k, v = (split_heads(part, num_heads) for part in (q, k, v))
     k, v = after_past(xp, past_key, k), after_past(xp, past_value, v)
     past = 0 if past_key is None else past_key.shape[2]
-    scoring = _scoring(xp, q, k, mask, attention_bias, past, unidirectional, scale, mask_filter_value)
+    scoring = _Weighing(mask, attention_bias, unidirectional, scale, mask_filter_value).scoring(xp, q, k, past)
     results = merge_heads(scoring.attend(xp, q, k, v)), k, v
     return results[:outputs] if outputs < 4 else (*results, as_type(scoring.stage(xp, q, k, 2), q.dtype))
 

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, UINT8
 from onnx_opt.rewriter.ir.info import Info
 from onnx_opt.rewriter.ops.casts import as_type, widened
@@ -10,6 +12,9 @@ from onnx_opt.rewriter.ops.products import matmul
 from onnx_opt.rewriter.ops.quantization import spread
 from onnx_opt.rewriter.ops.registry import XP, Value
 from onnx_opt.rewriter.ops.shape_rules import normal_axis
+
+# Weights that the host holds as floats at once.
+_DEQUANTIZED = 1 << 18
 
 
 def _unpacked(xp: XP, packed: Value, bits: int) -> Value:
@@ -44,19 +49,30 @@ def matmul_n_bits(
     """`accuracy_level` permits a coarser product, and this one is as exact as the input's type."""
     refuse("MatMulNBits", weight_prepacked=bool(weight_prepacked), **{f"{bits} bits": bits not in (2, 4, 8)})
     blocks = -(-K // block_size)
+    b, scales = b.reshape(N, blocks, block_size * bits // 8), scales.reshape(N, blocks)
+    if zeros is not None:
+        zeros = zeros.reshape(N, math.prod(zeros.shape) // N)
+        zeros = (_unpacked(xp, zeros, bits) if zeros.dtype == UINT8 else zeros)[:, :blocks]
 
     def per_weight(values: Value) -> Value:
-        values = as_type(values.reshape(N, math.prod(values.shape) // N)[:, :blocks], FLOAT32)
+        values = as_type(values, FLOAT32)
         return xp.expand_dims(values, 2) if groups is None else xp.take(values, groups[:K], axis=1)
 
-    steps = _unpacked(xp, b.reshape(N, blocks, block_size * bits // 8), bits).astype(FLOAT32)
-    if groups is not None:
-        steps = steps.reshape(N, blocks * block_size)[:, :K]
-    if zeros is not None and zeros.dtype == UINT8:
-        zeros = _unpacked(xp, zeros, bits)
-    weights = (steps - (2 ** (bits - 1) if zeros is None else per_weight(zeros))) * per_weight(scales)
-    weights = weights.reshape(N, math.prod(weights.shape[1:]))[:, :K]
-    return plus(matmul(xp, a, as_type(weights, a.dtype).transpose(1, 0)), bias)
+    def product(a: Value, columns: slice) -> Value:
+        steps = _unpacked(xp, b[columns], bits).astype(FLOAT32)
+        if groups is not None:
+            steps = steps.reshape(steps.shape[0], blocks * block_size)[:, :K]
+        weights = (steps - (2 ** (bits - 1) if zeros is None else per_weight(zeros[columns]))) * per_weight(
+            scales[columns]
+        )
+        weights = weights.reshape(steps.shape[0], math.prod(steps.shape[1:]))[:, :K]
+        return matmul(xp, a, as_type(weights, a.dtype).transpose(1, 0))
+
+    if xp is not np:
+        return plus(product(a, slice(None)), bias)
+    wide, step = widened(a), max(64, _DEQUANTIZED // K)
+    parts = [product(wide, slice(start, start + step)) for start in range(0, N, step)]
+    return as_type(plus(np.concatenate(parts, axis=-1), bias), a.dtype)
 
 
 def _gather_shape(

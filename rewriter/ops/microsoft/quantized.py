@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from typing import Any, TypedDict, Unpack
 
-from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
+from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT32, DType
 from onnx_opt.rewriter.ir.info import Info
 from onnx_opt.rewriter.ops.activations import leaky_relu, sigmoid
 from onnx_opt.rewriter.ops.casts import as_type, widened
 from onnx_opt.rewriter.ops.microsoft.domain import microsoft, plus
+from onnx_opt.rewriter.ops.microsoft.fused import embed_layer_normalization
 from onnx_opt.rewriter.ops.pooling import PoolAttributes, average_pool, global_average_pool, global_shape, pool_shape
 from onnx_opt.rewriter.ops.products import gemm_shape, integer_matmul, product_shape
 from onnx_opt.rewriter.ops.quantization import dequantize_linear, dynamic_quantize_linear, to_integers
+from onnx_opt.rewriter.ops.recurrent import LSTM_ACTIVATIONS, RecurrentAttributes, lstm_step, recurrent_shape, run_layer
 from onnx_opt.rewriter.ops.registry import XP, ShapeRule, Value
 from onnx_opt.rewriter.ops.shape_rules import broadcasting, like_first, normal_axis
 from onnx_opt.rewriter.ops.softmax import along_rows, softmax
@@ -184,3 +186,43 @@ def dynamic_quantize_matmul(
 ) -> Value:
     steps, a_scale, a_zero = dynamic_quantize_linear(xp, a)
     return as_type(matmul_integer_to_float(xp, steps, b, a_scale, b_scale, a_zero, b_zero, bias), a.dtype)
+
+
+def _lstm_shape(x: Info, w: Info, r: Info, *_: Info | None, **__: object) -> tuple[Info, ...]:
+    return recurrent_shape(x, w, r.reshaped((r.dims[0], r.dims[2], r.dims[1])))
+
+
+@microsoft("DynamicQuantizeLSTM", shape=_lstm_shape)
+def dynamic_quantize_lstm(
+    xp: XP, x: Value, *inputs: Value, input_forget: int = 0, **attributes: Unpack[RecurrentAttributes]
+) -> tuple[Value, ...]:
+    def real(steps: Value, scale: Value, zero: Value) -> Value:
+        shape = (steps.shape[0], 1, scale.shape[1] if scale.ndim == 2 else 1)
+        return xp.swapaxes((steps.astype(FLOAT32) - zero.astype(FLOAT32).reshape(shape)) * scale.reshape(shape), 1, 2)
+
+    def coarsen(values: Value) -> Value:
+        return dequantize_linear(xp, *dynamic_quantize_linear(xp, values))
+
+    w, r, bias, lengths, hidden, memory, peepholes, w_scale, w_zero, r_scale, r_zero = inputs
+    layer = x, real(w, w_scale, w_zero), real(r, r_scale, r_zero), bias, lengths
+    step = lstm_step(r.shape[1], peepholes, input_forget)
+    return run_layer(xp, step, LSTM_ACTIVATIONS, layer, (hidden, memory), attributes, coarsen)
+
+
+def _embed_shape(ids: Info, segments: Info | None, words: Info, *_: Info | None, **__: object) -> tuple[Info, Info]:
+    return Info(FLOAT32, (*ids.dims, words.dims[1])), Info(INT32, ids.dims[:1])
+
+
+@microsoft("QEmbedLayerNormalization", shape=_embed_shape)
+def quantized_embed_layer_normalization(
+    xp: XP, ids: Value, segments: Value, *inputs: Value, epsilon: float = 1e-12
+) -> tuple[Value, ...]:
+    """The inputs are three tables, a scale and a shift; the mask; their five scales; their five zero points."""
+    (words, *others), mask = inputs[:5], inputs[5]
+    used = xp.take(words, ids.reshape(ids.shape[0] * ids.shape[1]), axis=0)  # the whole table is too large to convert
+    real = [
+        None if steps is None else dequantize_linear(xp, steps, scale, zero)
+        for steps, scale, zero in zip((used, *others), inputs[6:11], inputs[11:], strict=True)
+    ]
+    rows = xp.arange(used.shape[0]).reshape(ids.shape)
+    return embed_layer_normalization(xp, rows, segments, *real, mask, epsilon=epsilon)[:2]
