@@ -220,9 +220,11 @@ def quantized_embed_layer_normalization(
     """The inputs are three tables, a scale and a shift; the mask; their five scales; their five zero points."""
     (words, *others), mask = inputs[:5], inputs[5]
     used = xp.take(words, ids.reshape(ids.shape[0] * ids.shape[1]), axis=0)  # the whole table is too large to convert
-    real = [
+    words, positions, segment_table, gamma, beta = [
         None if steps is None else dequantize_linear(xp, steps, scale, zero)
         for steps, scale, zero in zip((used, *others), inputs[6:11], inputs[11:], strict=True)
     ]
     rows = xp.arange(used.shape[0]).reshape(ids.shape)
-    return embed_layer_normalization(xp, rows, segments, *real, mask, epsilon=epsilon)[:2]
+    return embed_layer_normalization(
+        xp, rows, segments, words, positions, segment_table, gamma, beta, mask, epsilon=epsilon
+    )[:2]
