@@ -1,23 +1,25 @@
 """Runs one node every way that its definition is used, and compares with ONNX Runtime."""
 
-from types import SimpleNamespace
-
 import numpy as np
-import onnxruntime
-from onnx import helper
+import onnx
 
 import onnx_opt
 from onnx_opt.rewriter.inference import shape_rule_infos
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.info import Info
 from onnx_opt.rewriter.ops import definition, special
+from tests.judge import run_onnxruntime
+from tests.rewriter.ops.differential import NotNumpy, one_node
 
-# NumPy under another name, so that definitions take the branch that the GPU takes.
-DEVICE = SimpleNamespace(
-    **vars(np),
-    erf=lambda x: special.erf(np, x),
-    integer_matmul=lambda a, b: a.astype(np.int32) @ b.astype(np.int32),
-)
+
+class Device(NotNumpy):
+    """With the functions that the GPU's namespace adds."""
+
+    def erf(self, x):
+        return special.erf(np, x)
+
+    def integer_matmul(self, a, b):
+        return a.astype(np.int32) @ b.astype(np.int32)
 
 
 def sample(*shape, dtype="float32", seed=0):
@@ -30,25 +32,9 @@ def sample(*shape, dtype="float32", seed=0):
     return np.asarray(rng.integers(max(limits.min, -300), min(limits.max, 300) + 1, shape)).astype(dtype)
 
 
-def model_of(op, inputs, *, version=22, outputs=1, **attributes):
-    """`op` may start with "com.microsoft.". An input of None is omitted, and so is an attribute."""
-    domain, _, name = op.rpartition(".")
-    names = ["" if x is None else f"x{index}" for index, x in enumerate(inputs)]
-    results = [f"y{index}" for index in range(outputs)]
-    declared = [
-        helper.make_tensor_value_info(name, dtypes.to_onnx(x.dtype), x.shape)
-        for name, x in zip(names, inputs, strict=True)
-        if name
-    ]
-    node = helper.make_node(name, names, results, domain=domain, **attributes)
-    graph = helper.make_graph([node], "g", declared, [helper.make_empty_tensor_value_info(y) for y in results])
-    opsets = [helper.make_opsetid("", version), helper.make_opsetid("com.microsoft", 1)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=11)
-
-
-def compute(op, *inputs, xp=np, **options):
+def compute(op, *inputs, **options):
     """Our results alone."""
-    return _compute(_node(model_of(op, inputs, **options)), inputs, xp)
+    return _compute(_build(op, inputs, **options)[0], inputs, np)
 
 
 def agree(op, *inputs, tolerance=2e-5, want=None, **options):
@@ -56,9 +42,9 @@ def agree(op, *inputs, tolerance=2e-5, want=None, **options):
 
     The tolerance is relative to the largest float, and a number of steps for integers.
     """
-    model = model_of(op, inputs, **options)
-    node, want = _node(model), want or _onnx_runtime(model, inputs)
-    for xp in (np,) if definition(node).numpy_only else (np, DEVICE):
+    node, model, feed = _build(op, inputs, **options)
+    want = want or run_onnxruntime(model, feed)
+    for xp in (np,) if definition(node).numpy_only else (np, Device()):
         for got, expected in zip(_compute(node, inputs, xp), want, strict=True):
             assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
             if dtypes.is_float(got.dtype):
@@ -72,8 +58,14 @@ def agree(op, *inputs, tolerance=2e-5, want=None, **options):
     _check_shape_rule(node, inputs, want)
 
 
-def _node(model):
-    return onnx_opt.load(model).graph.nodes[0]
+def _build(op, inputs, *, version=22, **options):
+    """`op` may start with "com.microsoft.", and `version` is the standard opset. None omits an input or attribute."""
+    domain, _, name = op.rpartition(".")
+    own_opset = options.pop("opset", None)  # an attribute of QLinearSoftmax
+    model, feed = one_node(name, inputs, domain=domain, opset=1 if domain else version, **options)
+    if own_opset:
+        model.graph.node[0].attribute.append(onnx.helper.make_attribute("opset", own_opset))
+    return onnx_opt.load(model).graph.nodes[0], model, feed
 
 
 def _compute(node, inputs, xp):
@@ -84,15 +76,6 @@ def _compute(node, inputs, xp):
             x.flags.writeable = False
     with np.errstate(all="ignore"):
         return operator.run(xp, inputs, operator.arguments(node, operator.compute))[: len(node.outputs)]
-
-
-def _onnx_runtime(model, inputs):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return session.run(None, {f"x{index}": x for index, x in enumerate(inputs) if x is not None})
 
 
 def _check_shape_rule(node, inputs, want):
