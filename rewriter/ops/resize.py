@@ -163,7 +163,10 @@ def _resize_shape(x: Info, *inputs: Info | None, opset: int, **attributes: Any) 
         resizing = Resizing.of(x, *inputs, opset=opset, **attributes)
     except NotKnownError:
         return Info.of_rank(x.dtype, x.rank)
-    return Info(x.dtype, resizing.shape)
+    if resizing.rounds_size_differently:  # folding a Shape of it would fix one runtime's answer in the model
+        changed = {axis for axis, scale in resizing.scales.items() if scale != 1}
+        return x.reshaped([dims.unknown() if axis in changed else dim for axis, dim in enumerate(x.dims)])
+    return x.reshaped(resizing.shape)
 
 
 def _runtimes_agree(x: Info, *inputs: Info | None, opset: int, **attributes: Any) -> bool:

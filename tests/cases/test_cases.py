@@ -101,6 +101,7 @@ def interface(model):
 
 @each_case
 @pytest.mark.parametrize("target", ["portable", "cuda"])
+@pytest.mark.filterwarnings("ignore:.*callers may override")
 def test_optimizing_avoids_the_trap(name, target, tmp_path):
     case, path = case_of(name), tmp_path / "optimized.onnx"
     save(optimize(case.write(tmp_path), target=target), path)

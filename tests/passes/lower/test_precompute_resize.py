@@ -3,6 +3,7 @@ import math
 from fractions import Fraction
 
 import numpy as np
+import onnx.parser
 import pytest
 
 from onnx_opt import OnnxOptError, Session, optimize
@@ -207,6 +208,14 @@ def test_what_cannot_be_tabled_is_left(shape, options, reason):
     model, _ = resize(shape, **options)
     assert reason in apply_pass("precompute-resize", model)[1][0]
     assert [node.op for node in optimize(model, target="cuda").graph.nodes] == ["Resize"]
+
+
+def test_a_size_that_depends_on_rounding_is_not_folded(device):
+    text = """<ir_version: 10, opset_import: ["": 18]> g (float[2,10] x) => (int64[2] y) <float[2] s = {1,0.7}>
+        { small = Resize(x, , s)  y = Shape(small) }"""
+    check(None, text, ops=["Resize", "Shape"])
+    (shape,) = Session(onnx.parser.parse_model(text), device=device).run(None, {"x": np.ones((2, 10), np.float32)})
+    assert shape.tolist() == [2, 6]  # float32's 0.7 is a little less than 0.7
 
 
 def test_interpolated_integers_are_rounded_and_saturated(device):
