@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from onnx_opt.passes.expansion import expand_function_operators
 from onnx_opt.passes.pipelines import pipeline
+from onnx_opt.passes.precision import ConvertPrecision
 from onnx_opt.passes.simplify.inlining import inline_functions
 from onnx_opt.passes.unpacking import unpack_weights
 from onnx_opt.rewriter import Model, Options, PassManager, Repeat, Variable
-from onnx_opt.rewriter.errors import UnsupportedError
 from onnx_opt.rewriter.inference import forget
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.info import Info
@@ -15,13 +15,13 @@ from onnx_opt.rewriter.ir.info import Info
 
 def prepare(model: Model, device: str, *, precision: str | None = None, keep_io_types: bool = True) -> None:
     """Rewrite `model` for "cpu" or "cuda". The GPU's engine applies `precision` itself."""
-    if device == "cpu" and precision in ("fp16", "bf16"):
-        raise UnsupportedError(f"precision {precision} needs device cuda")
     prepare_as_written(model)
     options = Options(for_runtime=True)
     PassManager(pipeline("cuda" if device == "cuda" else "portable"), options=options).run(model)
     if device == "cpu":
         PassManager([unpack_weights], options=options).run(model)
+        if precision in ("fp16", "bf16"):
+            PassManager([ConvertPrecision(precision, keep_io_types=keep_io_types)], options=options).run(model)
 
 
 def prepare_as_written(model: Model) -> None:

@@ -3,21 +3,18 @@ import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import onnx
-import onnx.parser
 import onnxruntime
 import pytest
 
 import onnx_opt
 from onnx_opt import OnnxOptError, Session
+from tests.rewriter.ops.differential import parse
 
 ADD = "g (float[N,2] image, float[N,2] bias) => (float[N,2] y, float[?,?] z) { y = Add(image, bias) z = Neg(y) }"
 X = np.arange(6, dtype=np.float32).reshape(3, 2)
-
-
-def parse(text, opset=18):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "my": 1]>\n{text}')
 
 
 def test_outputs_are_chosen_by_name():
@@ -66,6 +63,17 @@ def test_integers_are_converted_only_if_they_fit():
 def test_unknown_options_are_refused(options):
     with pytest.raises(OnnxOptError, match="unknown"):
         Session(parse(ADD), **options)
+
+
+@pytest.mark.parametrize(("precision", "narrow"), [("fp16", np.float16), ("bf16", ml_dtypes.bfloat16)])
+@pytest.mark.parametrize("keep_io_types", [True, False])
+def test_precision_rounds_and_survives_pickling(precision, narrow, keep_io_types):
+    model = parse("g (float[1,1] x) => (float[1,1] y) <float[1,1] w = {3}> { y = MatMul(x, w) }")
+    session = pickle.loads(pickle.dumps(Session(model, precision=precision, keep_io_types=keep_io_types)))
+    x, exchanged = np.float32([[1.0001]]), np.float32 if keep_io_types else narrow
+    for value in (x, x.astype(narrow)):
+        np.testing.assert_array_equal(session.run(None, {"x": value})[0], np.array([[3]], exchanged), strict=True)
+    assert session.get_inputs()[0].type == ("tensor(float)" if keep_io_types else f"tensor({np.dtype(narrow).name})")
 
 
 def test_every_unsupported_operator_is_listed():
