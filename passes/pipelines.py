@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from onnx_opt.passes.fuse import FUSE
 from onnx_opt.passes.lower import LOWER
 from onnx_opt.passes.lower.ranges import fold_range
-from onnx_opt.passes.simplify import CANONICALIZE, COMPACT
+from onnx_opt.passes.simplify import CANONICALIZE, COMPACT, FINISH, TIDY
 from onnx_opt.rewriter import Pass, Repeat
 from onnx_opt.rewriter.errors import InputError
 
@@ -20,16 +20,18 @@ def pipeline(target: str = "portable", *, skip: Iterable[str] = ()) -> list[Pass
     """The passes that `optimize` runs for a target."""
     if target not in TARGETS:
         raise InputError(f"unknown target {target!r}; choose {' or '.join(TARGETS)}")
-    stages = [_BASE, _BASE + FUSE, _BASE + FUSE + COMPACT]
-    if target == "cuda":
-        stages.append(LOWER + _BASE)
     skipped = {get(name) for name in skip}
-    return [Repeat(each for each in stage if each not in skipped) for stage in stages]
+
+    def once(passes: list[Pass]) -> list[Pass]:
+        return [each for each in passes if each not in skipped]
+
+    repeated = [_BASE, _BASE + FUSE, _BASE + FUSE + COMPACT, *([LOWER + _BASE] if target == "cuda" else [])]
+    return [*(Repeat(once(stage)) for stage in repeated), *once(FINISH), Repeat(once(_BASE)), *once(TIDY)]
 
 
 def available() -> dict[str, Pass]:
     """Every pass by name."""
-    return {each.name: each for each in (*_BASE, *FUSE, *COMPACT, *LOWER)}
+    return {each.name: each for each in (*_BASE, *FUSE, *COMPACT, *LOWER, *FINISH, *TIDY)}
 
 
 def get(name: str) -> Pass:

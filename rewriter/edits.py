@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -26,6 +26,7 @@ _Replacement = TypeVar("_Replacement")
 _GENERATIONS = 8
 # For an Identity in a model that imports only other domains.
 _IMPLIED_OPSET = 13
+_COUNTED_NODES = 32
 
 
 class Rewriter:
@@ -110,7 +111,7 @@ class Rewriter:
     def replace(self, old: Tensor, new: Operand) -> None:
         """Make every reader of `old` read `new`, which must hold the same value. What falls unused is removed."""
         tensor, producer = self._tensor(new), old.producer
-        if tensor is old:
+        if tensor is old or (producer and self.keeps(producer)):
             return
         if old.dtype is not None and tensor.dtype is not None and old.dtype != tensor.dtype:
             raise OnnxOptError(f"a rewrite replaced the {old.dtype} tensor {old.name!r} by a {tensor.dtype} one")
@@ -125,7 +126,8 @@ class Rewriter:
                     target.add_user(user)
                     self.changes += target is tensor
             user.stale = True
-        if isinstance(tensor, Variable):
+        # What holds inside a subgraph need not hold outside it, where the subgraph may never run.
+        if isinstance(tensor, Variable) and tensor.producer and producer and tensor.producer.graph is producer.graph:
             refine(tensor, old.info)
         if old.is_output and producer:
             self._bridge(producer, old, tensor)
@@ -134,18 +136,33 @@ class Rewriter:
         if producer:
             self._orphans.append(producer)
 
+    def keeps(self, node: Node) -> bool:
+        """Whether the options protect this node, or one in its subgraphs. It is then neither replaced nor removed."""
+        return node.is_among(self.options.keep)
+
+    def nodes_saved(self, *replacements: Tensor) -> int:
+        """How many nodes fewer the graph would have if these replaced the visited node's outputs. May understate."""
+        self.settle(sparing=replacements)
+        dying, pending = {self.node}, list(self.node.inputs)
+        while pending and len(dying) < _COUNTED_NODES:
+            node = pending.pop().producer
+            if node and node not in dying and all(_dies(tensor, dying, replacements) for tensor in node.outputs):
+                dying.add(node)
+                pending += node.inputs
+        return len(dying) - len(self._created)
+
     def decline(self, reason: str) -> _Replacement | None:
         """Say why a rule does not apply here. Returns None, for the rule to return."""
         if self._on_decline:
             self._on_decline(self.node, reason)
         return None
 
-    def settle(self) -> None:
+    def settle(self, *, sparing: Sequence[Tensor] = ()) -> None:
         """Remove the nodes that edits left unused. Visiting the next node does this too."""
         pending, self._orphans = [*self._orphans, *self._created], []
         while pending:
             node = pending.pop()
-            if node.graph is not None and not any(tensor.is_used for tensor in node.outputs):
+            if node.graph is not None and all(_dies(t, (), sparing) for t in node.outputs) and not self.keeps(node):
                 pending += [tensor.producer for tensor in node.reads() if tensor.producer]
                 node.detach()
         self._created = [node for node in self._created if node.graph is not None]
@@ -201,7 +218,7 @@ class Rewriter:
                 continue
             (source,), (output,) = bridge.inputs, bridge.outputs
             producer = source.producer
-            if producer and producer.graph is bridge.graph and not source.is_output:
+            if producer and producer.graph is bridge.graph and not source.is_output and not self.keeps(bridge):
                 bridge.detach()
                 producer.outputs[producer.outputs.index(source)] = output
                 for user in list(source.outputs):
@@ -216,13 +233,17 @@ class Rewriter:
     def _inherit_names(self, old: Tensor, tensor: Tensor) -> None:
         self._fresh.remove(tensor)
         tensor.name = old.name
-        if tensor.producer and old.producer:
+        if tensor.producer and old.producer and not self.keeps(tensor.producer):
             tensor.producer.name = old.producer.name
 
     def _tensor(self, operand: Operand) -> Tensor:
         if operand is None:
             return Variable.empty()
         return operand if isinstance(operand, Tensor) else self.constant(operand)
+
+
+def _dies(tensor: Tensor, dying: Container[Node], spared: Sequence[Tensor]) -> bool:
+    return not tensor.is_output and tensor not in spared and all(user in dying for user in tensor.outputs)
 
 
 def _feeds(node: Node, tensor: Tensor, among: set[Node]) -> bool:

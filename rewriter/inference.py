@@ -12,6 +12,7 @@ from onnx_opt.rewriter.errors import OnnxOptError
 from onnx_opt.rewriter.io.attributes import schema_of, to_attribute
 from onnx_opt.rewriter.io.declarations import declared_dims
 from onnx_opt.rewriter.ir import dims, dtypes
+from onnx_opt.rewriter.ir.dtypes import Array
 from onnx_opt.rewriter.ir.graph import Graph
 from onnx_opt.rewriter.ir.info import TRACKED_ELEMENTS, Info, NotKnownError
 from onnx_opt.rewriter.ir.node import Node
@@ -46,8 +47,7 @@ def refine(tensor: Variable, info: Info) -> None:
     known, shape = tensor.info, tensor.shape if info.shape is None else info.shape
     if known.shape is not None and shape is not None and len(shape) == len(known.shape):
         shape = tuple(map(_more_telling, known.shape, shape))
-    value = known.value if info.value is None or known.is_constant else info.value
-    merged = Info(known.dtype if info.dtype is None else info.dtype, shape, value)
+    merged = Info(known.dtype if info.dtype is None else info.dtype, shape, _merged_value(known, info))
     if not merged.same(known):
         tensor.learn(merged)
         for user in tensor.outputs:
@@ -119,6 +119,15 @@ def _infer_body_inputs(node: Node, body: Graph) -> None:
 
 def _more_telling(old: dims.Dim, new: dims.Dim) -> dims.Dim:
     return new if isinstance(new, int) or (new != old and dims.vagueness(new) < dims.vagueness(old)) else old
+
+
+def _merged_value(old: Info, new: Info) -> Array | None:
+    if new.value is None or old.is_constant:
+        return old.value
+    if old.value is None or new.is_constant or new.dtype is None or old.value.shape != new.value.shape:
+        return new.value
+    elements = np.array(list(map(_more_telling, old.elements, new.elements)), object)
+    return Info.holding(elements.reshape(new.value.shape), new.dtype).value
 
 
 def _is_worth_computing(infos: Sequence[Info]) -> bool:

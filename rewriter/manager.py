@@ -70,11 +70,12 @@ class PassManager:
         self._statistics: dict[str, PassStatistics] = {}
         self._rewriter = Rewriter(model, self._options)
         self._has_constant_nodes = True
-        model.graph.cleanup()
+        model.graph.cleanup(keep=self._rewriter.options.keep)
         self._nodes = count_nodes(model.graph)
+        self._settled: set[Pass] = set()
         self._run_each(self.passes)
         self._lift_constants()
-        model.graph.cleanup()
+        model.graph.cleanup(keep=self._rewriter.options.keep)
         _drop_stale_declarations(model.graph)
         return list(self._statistics.values())
 
@@ -87,7 +88,8 @@ class PassManager:
     def _repeat(self, group: Repeat) -> bool:
         quiet = 0
         for step in range(group.rounds * len(group.passes)):
-            quiet = 0 if self._run_each([group.passes[step % len(group.passes)]]) else quiet + 1
+            each = group.passes[step % len(group.passes)]
+            quiet = 0 if each not in self._settled and self._run_each([each]) else quiet + 1
             if quiet == len(group.passes):
                 return step >= quiet
         if group.passes:
@@ -111,6 +113,8 @@ class PassManager:
         except Exception as error:
             raise _failure(name, error) from error
         row = self._statistics.setdefault(name, PassStatistics(name))
+        # A pass that found nothing will find nothing until another changes the model.
+        self._settled = set() if rw.changes else self._settled | {each}
         if rw.changes:
             before, self._nodes = self._nodes, count_nodes(rw.model.graph)
             row.nodes_removed += before - self._nodes

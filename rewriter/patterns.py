@@ -133,7 +133,9 @@ def _pattern(item: Pattern | str) -> Pattern:
 
 
 def _has_one_user(tensor: Tensor) -> bool:
-    return not tensor.is_output and all(user is tensor.outputs[0] for user in tensor.outputs)
+    """A user in a subgraph does not count: it may run many times."""
+    user = tensor.outputs[0]
+    return not tensor.is_output and user.graph is tensor.inputs[0].graph and all(u is user for u in tensor.outputs)
 
 
 def _bind(captures: Captures, name: str, value: object) -> Iterator[Captures]:

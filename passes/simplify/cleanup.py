@@ -23,7 +23,7 @@ class RemoveDeadCode(Pass):
 
     def run(self, rw: Rewriter) -> None:
         before = count_nodes(rw.model.graph)
-        rw.changes += before - count_nodes(rw.model.graph.cleanup())
+        rw.changes += before - count_nodes(rw.model.graph.cleanup(keep=rw.options.keep))
 
 
 class MergeCommonSubexpressions(Pass):

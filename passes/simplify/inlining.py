@@ -50,16 +50,12 @@ class InlineConstantIf(Pass):
 
     def run(self, rw: Rewriter) -> None:
         for node in rw.nodes():
-            if not node.is_op("If") or node.name in rw.options.keep:
+            if not node.is_op("If") or rw.keeps(node):
                 continue
             condition = node.inputs[0].info
             if not condition.is_constant or condition.array.size != 1:
                 continue
-            taken, other = ("then_branch", "else_branch")[:: 1 if condition.array.item() else -1]
-            if any(inner.name in rw.options.keep for inner in node.attrs[other].walk()):
-                rw.decline("the other branch holds a node to be kept")
-                continue
-            branch: Graph = node.attrs[taken]
+            branch: Graph = node.attrs["then_branch" if condition.array.item() else "else_branch"]
             nodes, results = [inner for inner in branch.nodes if inner.graph], branch.outputs
             branch.nodes, branch.outputs = [], []
             for tensor in results:

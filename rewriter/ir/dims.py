@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -53,7 +54,7 @@ class Sym:
         return monomial[0] if not others and coefficient == 1 and len(monomial) == 1 else None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sym) and self.terms == other.terms
+        return isinstance(other, Sym) and self._hash == other._hash and self.terms == other.terms
 
     def __hash__(self) -> int:
         return self._hash
@@ -120,10 +121,10 @@ def is_unknown(dim: Dim) -> bool:
     return isinstance(dim, Sym) and (atom := dim.atom) is not None and atom.kind == "unknown"
 
 
-def vagueness(dim: Dim) -> tuple[bool, bool, int]:
-    """Orders expressions for one size, the most telling first."""
+def vagueness(dim: Dim) -> tuple[int, int]:
+    """Orders expressions for one size, the most telling first: older unknowns tie more tensors together."""
     text = repr(dim) if isinstance(dim, Sym) else ""
-    return is_unknown(dim), "?" in text, len(text)
+    return max(map(int, re.findall(r"\?(\d+)", text)), default=-1), len(text)
 
 
 def is_static(shape: Iterable[Dim] | None) -> bool:
@@ -158,6 +159,8 @@ def bounds(dim: Dim) -> Bounds:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether a <= b for every input."""
+    if not isinstance(a, Sym) and not isinstance(b, Sym):
+        return a <= b
     if bounds(b - a)[0] >= 0:
         return True
     return any(at_most(arg, b) for arg in _arguments(a, "min")) or any(at_most(a, arg) for arg in _arguments(b, "max"))

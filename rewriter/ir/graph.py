@@ -69,15 +69,21 @@ class Graph(gs.Graph):  # type: ignore[misc]
         recurse_subgraphs: bool = True,
         remove_unused_graph_inputs: bool = False,
         recurse_functions: bool = True,
+        *,
+        keep: frozenset[str] = frozenset(),
     ) -> Self:
-        """Remove what no output depends on. Unused node outputs always stay: their number can carry meaning."""
+        """Remove what neither an output nor a node named in `keep` depends on.
+
+        Unused node outputs always stay: their number can carry meaning.
+        """
         if recurse_subgraphs:
             for graph in self.subgraphs():
-                graph.cleanup()
+                Graph.cleanup(graph, keep=keep)
         for tensor in self.inputs:
             tensor.inputs.clear()
         local, live = {id(node) for node in self.nodes}, set()
-        needed, pending = {id(tensor) for tensor in self.outputs}, list(self.outputs)
+        pending = [*self.outputs, *(t for node in self.nodes if keep and node.is_among(keep) for t in node.outputs)]
+        needed = set(map(id, pending))
         while pending:
             for node in pending.pop().inputs:
                 if id(node) in local and id(node) not in live:

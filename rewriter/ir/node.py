@@ -75,6 +75,12 @@ class Node(gs.Node):  # type: ignore[misc]
         """Whether this is one of these standard operators."""
         return self.op in ops and not self.domain
 
+    def is_among(self, names: frozenset[str]) -> bool:
+        """Whether this node, or one in its subgraphs, has one of these names."""
+        if not names:
+            return False
+        return self.name in names or any(node.name in names for graph in self.subgraphs() for node in graph.walk())
+
     def input(self, index: int) -> Tensor | None:
         """An optional input, or None where it is omitted."""
         return self.inputs[index] if index < len(self.inputs) and self.inputs[index].name else None

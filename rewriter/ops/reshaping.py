@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,6 +26,8 @@ def _reshape_shape(x: Info, shape: Info, *, allowzero: int = 0) -> Info:
     if wanted.count(-1) > 1 or any(isinstance(size, int) and size < -1 for size in wanted):
         raise ValueError(f"{wanted} is not a shape")
     total = dims.unknown() if x.shape is None else dims.volume(x.shape)
+    if dims.volume(wanted) == total and 0 not in wanted and -1 not in wanted:
+        return _viewed(x, wanted)
     sizes = [_reshaped_size(x, total, axis, size, bool(allowzero)) for axis, size in enumerate(wanted)]
     result = [dims.unknown() if size is None else size for size in sizes]
     if sizes.count(None) == 1:
@@ -56,8 +57,6 @@ def reshape(xp: XP, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     if min(wanted, default=0) < -1:
         raise ValueError(f"{wanted} is not a shape")
     sizes = [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(wanted)]
-    if -1 in sizes and 0 in sizes and not allowzero:  # copied zeros cancel
-        sizes[sizes.index(-1)] = math.prod(filter(None, x.shape)) // -math.prod(filter(None, sizes))
     return x.reshape(tuple(sizes))
 
 

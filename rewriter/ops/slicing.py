@@ -35,9 +35,14 @@ def _position(index: Dim, size: Dim, low: int, high: Dim) -> Dim | None:
     """A Slice's start or end, counted from the front and clamped. None if its sign is unknown."""
     if isinstance(index, int) and not isinstance(size, int) and abs(index) >= dims.LARGEST_SIZE:
         return high if index > 0 else dims.minimum(low, high)
-    if dims.at_most(0, index):
+    if dims.at_most(0, index) or _grows_with(index, size):
         return dims.minimum(index, high)
     return dims.minimum(dims.maximum(index + size, low), high) if dims.at_most(index, -1) else None
+
+
+def _grows_with(index: Dim, size: Dim) -> bool:
+    """Whether `index` cannot be negative because `size` cannot, as with n - 1 and 2n - 1."""
+    return isinstance(index, dims.Sym) and any(dims.at_most(size, k * index + k - 1) for k in (1, 2))
 
 
 def slice_span(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim] | None:
@@ -48,7 +53,8 @@ def slice_span(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim] | 
     first, stop = _position(start, size, 0, high), _position(end, size, 0 if step > 0 else -1, high)
     if first is None or stop is None:
         return None
-    return first, dims.ceil_div(dims.maximum(stop - first if step > 0 else first - stop, 0), abs(step))
+    length = stop - first if step > 0 else first - stop
+    return first, dims.ceil_div(length if length == size else dims.maximum(length, 0), abs(step))
 
 
 def slice_cuts(
