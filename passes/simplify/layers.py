@@ -24,7 +24,7 @@ def rescaled_layer(rw: Rewriter, layer: Node, scale: Array, shift: Array) -> Ten
     inputs: list[Tensor | Array | None] = list(layer.inputs)
     if (scale != 1).any():
         factors = _for_each_weight(layer, weight.shape, np.broadcast_to(scale, channels))
-        inputs[1] = weights.scaled(weight.values, factors) if weights.is_float_weight(rw, weight) else None
+        inputs[1] = weights.scaled(weight.values, factors) if weights.is_float_weight(weight, rw) else None
         if inputs[1] is None:
             return rw.decline("the weight is shared, or would leave its type's range")
     if bias is not None or shift.any():
@@ -117,7 +117,7 @@ def gemm_to_matmul(
         return None
     if attrs.get("transA") or attrs.get("alpha", 1) != 1 or attrs.get("beta", 1) != 1:
         return rw.decline("the product is scaled or transposed")
-    if (bias and weights.along(bias, flat, 1) is None) or (attrs.get("transB") and not weights.is_changeable(rw, w)):
+    if (bias and weights.along(bias, flat, 1) is None) or (attrs.get("transB") and not weights.is_changeable(w, rw)):
         return rw.decline("the bias varies by row, or the weight is shared")
     matrix = rw.constant(w.values.T) if attrs.get("transB") else w
     rows = forms.view(rw, x, (*shape[:-1], matrix.shape[0]), known_nonzero(node))

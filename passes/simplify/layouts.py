@@ -33,7 +33,7 @@ class _Transposed:
                 return rw.rebuild(node, inputs[0], pads=pads)
             return rw.rebuild(node, inputs[0], np.array(pads, dtypes.INT64), node.input(2))
         turned = [
-            forms.padded(x.values, len(self.order)).transpose(self.order) if _is_laid_out(node, x) else x
+            forms.padded(x.values, len(self.order)).transpose(self.order) if _is_laid_out(x, node) else x
             for x in inputs
         ]
         axis = self.order.index(node.attrs["axis"] % len(self.order)) if node.op == "Concat" else None
@@ -43,7 +43,7 @@ class _Transposed:
         return forms.transpose(rw, x, forms.inverse(self.order))
 
 
-def _is_laid_out(node: Node, x: Tensor) -> TypeGuard[Constant]:
+def _is_laid_out(x: Tensor, node: Node) -> TypeGuard[Constant]:
     return isinstance(x, Constant) and (x.size != 1 or node.op == "Concat")
 
 
@@ -59,7 +59,7 @@ class CancelTransposes(RegionPass):
             widths = forms.widths_of(node)
             plain = widths and all(map(dims.is_static, widths)) and node.attrs.get("mode", "constant") == "constant"
             return inputs if plain and inputs == node.inputs[:1] else None
-        if any(_is_laid_out(node, x) and not weights.is_changeable(rw, x) for x in node.inputs):
+        if any(_is_laid_out(x, node) and not weights.is_changeable(x, rw) for x in node.inputs):
             return None
         return inputs if all(len(x.shape or ()) == rank for x in inputs) else None
 

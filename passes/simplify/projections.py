@@ -51,7 +51,7 @@ def _kind(rw: Rewriter, node: Node) -> Hashable | None:
     if node.graph is not rw.graph or not forms.is_editable(rw, node, *_PRODUCTS):
         return None
     weight, vector, shape = node.inputs[1], node.input(_vector_position(node)), node.outputs[0].shape
-    if not shape or not weights.is_changeable(rw, weight) or not weight.size:
+    if not shape or not weights.is_changeable(weight, rw) or not weight.size:
         return None
     if node.op == "Conv":
         # Splitting channels is a costly copy, unless attention heads are about to be rearranged anyway.

@@ -28,7 +28,7 @@ def _absorb(rw: Rewriter, x: Tensor, factor: Array, depth: int = _FARTHEST) -> T
         inputs: list[Tensor | None] = list(node.inputs)
         for position in positions:
             operand = node.inputs[position]
-            if isinstance(operand, Constant) and not weights.is_float_weight(rw, operand):
+            if isinstance(operand, Constant) and not weights.is_float_weight(operand, rw):
                 break
             inputs[position] = _absorb(rw, operand, factor, depth - 1)
             if inputs[position] is None:
@@ -109,7 +109,7 @@ def fold_scale_across_product(rw: Rewriter, node: Node) -> Tensor | None:
         )
         if not isinstance(c, Constant) or c.size != 1 or not forms.fits_within(c.shape, x.shape) or _ends_activation(x):
             continue
-        if isinstance(other, Constant) and not weights.is_float_weight(rw, other):
+        if isinstance(other, Constant) and not weights.is_float_weight(other, rw):
             return rw.decline("the weight is shared")
         if (scaled := _absorb(rw, other, layers.factor_of(scaling, c.values))) is not None:
             return rw.rebuild(node, *((x, scaled) if position == 0 else (scaled, x)), *node.inputs[2:])
@@ -120,7 +120,7 @@ def fold_scale_across_product(rw: Rewriter, node: Node) -> Tensor | None:
 def merge_offsets(rw: Rewriter, x: Tensor, a: Constant, b: Constant) -> Tensor | None:
     if not (forms.fits_within(a.shape, b.shape) or forms.fits_within(b.shape, a.shape)):
         return rw.decline("their sum is larger than either")
-    if not (weights.is_changeable(rw, a) and weights.is_changeable(rw, b)) or not (a.size and b.size):
+    if not (weights.is_changeable(a, rw) and weights.is_changeable(b, rw)) or not (a.size and b.size):
         return rw.decline("a constant is shared")
     if not dtypes.is_float(a.dtype):
         return rw.op("Add", x, a.values + b.values)

@@ -21,15 +21,15 @@ _MOST_CANCELLATION = 64
 _SAMPLED_ELEMENTS = 64
 
 
-def is_changeable(rw: Rewriter, tensor: Tensor | None) -> TypeGuard[Constant]:
+def is_changeable(tensor: Tensor | None, rw: Rewriter) -> TypeGuard[Constant]:
     """Whether this is a dense constant that is small or has one reader, so that a changed copy costs nothing."""
     if not isinstance(tensor, Constant) or isinstance(tensor.stored, Encoded):
         return False
     return tensor.only_user is not None or tensor.values.nbytes <= rw.options.fold_limit
 
 
-def is_float_weight(rw: Rewriter, tensor: Tensor | None) -> TypeGuard[Constant]:
-    return isinstance(tensor, Constant) and tensor.dtype in _FLOATS and is_changeable(rw, tensor)
+def is_float_weight(tensor: Tensor | None, rw: Rewriter) -> TypeGuard[Constant]:
+    return isinstance(tensor, Constant) and tensor.dtype in _FLOATS and is_changeable(tensor, rw)
 
 
 def along(tensor: Tensor, shape: tuple[object, ...] | None, axis: int) -> Array | None:
