@@ -18,6 +18,7 @@ from onnx_opt.rewriter.ir.dims import Shape
 from onnx_opt.rewriter.ir.dtypes import Array
 
 _PRODUCTS = ("MatMul", "Gemm", "MatMulInteger", "Conv")
+_MOST_MERGED = 4
 
 
 @rule(Op(_PRODUCTS, "x", ..., name="node"), exact=False)
@@ -27,6 +28,9 @@ def merge_products(rw: Rewriter, node: Node, x: Tensor) -> None:
     siblings = [user for user in dict.fromkeys(x.outputs) if user.inputs[0] is x and _kind(rw, user) == kind]
     biased = [forms.only_user(rw, each.outputs[0], "Add") for each in siblings]
     if len(siblings) < 3 and not (len(siblings) == 2 and all(add and _constant_operand(add) for add in biased)):
+        return
+    if len(siblings) > _MOST_MERGED and not rw.options.for_runtime:
+        rw.decline("so many products belong to different layers, and splitting their joint result would be slow")
         return
     weight_axis = 0 if node.op == "Conv" or node.attrs.get("transB") else 1
     matrices = [w.values for each in siblings if isinstance(w := each.inputs[1], Constant)]

@@ -11,7 +11,7 @@ from onnx_opt.rewriter.ir.dims import Dim, Shape
 def known_nonzero(node: Node) -> list[Dim]:
     """The sizes that cannot be zero because they stand beside a Reshape's -1."""
     wanted, shape = _wanted(node), node.outputs[0].shape
-    if shape is None or -1 not in wanted or len(wanted) != len(shape):
+    if shape is None or -1 not in wanted or len(wanted) != len(shape) or node.attrs.get("allowzero"):
         return []
     return [size for size, entry in zip(shape, wanted, strict=True) if entry != -1]
 

@@ -92,6 +92,9 @@ class _Available:
         rank, elements = key
         if rank == 0:
             return self._scalar(elements[0])
+        holder = self._holder(next(size for size in elements if isinstance(size, Sym)))
+        if holder is not None and holder.shape == elements:
+            return self._shape(holder)
         parts = []
         while elements:
             part, length = self._leading_part(elements)
@@ -147,7 +150,8 @@ class _Available:
         return rw.op("Gather", self._shape(holder), list(range(start, start + length))), length
 
     def _shape(self, tensor: Tensor) -> Tensor:
-        return self._value((1, tensor.info.dims)) or self._rw.op("Shape", tensor)
+        known = self._value((1, tensor.info.dims))
+        return known if known and known.inputs and tensor in known.inputs[0].inputs else self._rw.op("Shape", tensor)
 
 
 simplify_shape_values = SimplifyShapeValues()

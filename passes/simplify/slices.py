@@ -44,8 +44,7 @@ def merge_slices(rw: Rewriter, node: Node, inner: Node, x: Tensor) -> Tensor | N
                 return rw.decline("both count from the end of an axis of unknown size")
             size = forms.TO_THE_END
         taken = range(size)[slice(*first[axis])][slice(*second[axis])]
-        step = taken.step if len(taken) > 1 else 1
-        second[axis] = (taken.start, min(taken.stop, size), step) if taken else (0, 0, 1)
+        second[axis] = (taken.start, taken[-1] + 1, taken.step if len(taken) > 1 else 1) if taken else (0, 0, 1)
     return forms.cut(rw, x, dict(sorted((first | second).items())))
 
 
