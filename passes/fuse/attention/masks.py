@@ -89,6 +89,8 @@ class Mask:
         return mask
 
     def _read(self, step: MaskStep) -> MaskStep | _Selection:
+        if step.kind == "floor":
+            return step
         if step.kind != "add":
             return _Selection(step, list(self._conditions(step.tensor, step.kind == "drop")), step.value)
         rw, bias = self._rw, step.tensor
@@ -156,6 +158,11 @@ class Mask:
         rw, dtype = self._rw, self._geometry.dtype
         total: Tensor | None = None
         for term in self._terms:
+            if isinstance(term, MaskStep) and term.kind == "floor":
+                if term.value > _ABSORBING:
+                    refuse(f"the scores are raised to {term.value}, which no added mask reproduces")
+                total = rw.op("Max", total or np.array(0, dtype), np.array(term.value, dtype))
+                continue
             if isinstance(term, MaskStep):
                 bias = self._aligned(sizes, term, term.tensor)
                 bias = bias if term.value == 1 else rw.op("Mul", bias, np.array(term.value, dtype))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from onnx_opt.passes.fuse.attention.positions import uniform_value
+from onnx_opt.passes.fuse.attention.products import PRODUCTS, queries_and_keys
 from onnx_opt.passes.fuse.heads import PLAIN, TRANSPOSED, Order
 from onnx_opt.passes.fuse.matching import MismatchError, affine_step, is_private, made_by, refuse, scalar
 from onnx_opt.passes.fuse.views import RESHAPES, views
@@ -29,9 +30,12 @@ class Operand:
 
 @dataclass(frozen=True)
 class MaskStep:
-    """Adds `value * tensor` to the scores, or puts `value` where `tensor` is false (keep) or true (drop)."""
+    """One change to the scores.
 
-    kind: Literal["add", "keep", "drop"]
+    add: adds `value * tensor`. keep, drop: puts `value` where `tensor` is false, or true. floor: raises them to `value`.
+    """
+
+    kind: Literal["add", "keep", "drop", "floor"]
     tensor: Tensor
     value: float
     leading: Shape
@@ -86,12 +90,11 @@ def find_softmax(rw: Rewriter, weights: Tensor) -> Node | None:
     return None
 
 
-def read_spelled_out(rw: Rewriter, product: Node, softmax: Node) -> Attention:
-    """Read the attention whose weights come from `softmax` and meet the values in `product`."""
-    weights, value = product.inputs
+def read_spelled_out(rw: Rewriter, softmax: Node, weights: Tensor, value: Tensor) -> Attention:
+    """Read the attention whose weights come from `softmax`."""
     _check_weights(rw, weights, softmax)
     scores = _Scores(rw, softmax, weights)
-    query, key = scores.product.inputs
+    query, key = queries_and_keys(rw, scores.product)
     if query.dtype != value.dtype:
         refuse("queries and values have different types")
     batch, heads = _batch_and_heads(rw, query, scores.leading_shapes)
@@ -122,7 +125,7 @@ class _Scores:
             if not is_private(scores):
                 refuse("something else reads the scores")
             self.leading_shapes.append(_shape(scores)[:-2])
-            if product := made_by(rw, scores, "MatMul"):
+            if product := made_by(rw, scores, *PRODUCTS):
                 self.product = product
                 if not 0 < self.scale < math.inf:
                     refuse("the scale is not positive")
@@ -140,14 +143,15 @@ class _Scores:
             return node.inputs[0]
         if (node := made_by(rw, scores, "Cast")) and node.inputs[0].dtype == weights.dtype and not self.steps:
             return node.inputs[0]
-        if self.softcap or not (node := made_by(rw, scores, "Tanh", "Add", "Sub", "Where")) or self.scale <= 0:
+        splits = {"Add": self._split_sum, "Sub": self._split_sum, "Where": self._split_choice, "Max": self._split_floor}
+        if self.softcap or not (node := made_by(rw, scores, "Tanh", *splits)) or self.scale <= 0:
             refuse("the scores pass through something other than a scale, a soft cap and masks")
         if node.op == "Tanh":
             self.softcap = self.scale  # cap * tanh(x) is cap * tanh(cap * x / cap), so the scale carries on
             return node.inputs[0]
         if scores.dtype != weights.dtype:
             refuse("the mask has a type of its own")
-        inner, mask = self._split_choice(node) if node.op == "Where" else self._split_sum(node)
+        inner, mask = splits[node.op](node)
         if len(_shape(inner)) != len(_shape(scores)):
             refuse("the mask adds axes to the scores")
         self.steps.insert(0, replace(mask, leading=_shape(scores)[:-2]))
@@ -158,6 +162,12 @@ class _Scores:
         if node.op == "Add" and not _comes_from_product(self._rw, left, _LONGEST_CHAIN // 2):
             left, right = right, left
         return left, MaskStep("add", right, self.scale if node.op == "Add" else -self.scale, ())
+
+    def _split_floor(self, node: Node) -> tuple[Tensor, MaskStep]:
+        scores, floor = node.inputs[0], node.inputs[-1]
+        if len(node.inputs) != 2 or (lowest := scalar(floor, scores)) is None:
+            refuse("the scores are raised to something other than one number")
+        return scores, MaskStep("floor", floor, lowest * self.scale, ())
 
     def _split_choice(self, node: Node) -> tuple[Tensor, MaskStep]:
         condition, when_true, when_false = node.inputs
@@ -175,9 +185,9 @@ def _fits(fill: Tensor, scores: Tensor) -> bool:
 def _comes_from_product(rw: Rewriter, tensor: Tensor, depth: int) -> bool:
     if not is_private(tensor) or depth == 0:
         return False
-    if made_by(rw, tensor, "MatMul"):
+    if made_by(rw, tensor, *PRODUCTS):
         return True
-    node = made_by(rw, tensor, "Add", "Sub", "Mul", "Div", "Where", "Tanh", "Cast", *RESHAPES)
+    node = made_by(rw, tensor, "Add", "Sub", "Mul", "Div", "Where", "Max", "Tanh", "Cast", *RESHAPES)
     return node is not None and any(_comes_from_product(rw, inner, depth - 1) for inner in node.inputs)
 
 

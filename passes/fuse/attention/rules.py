@@ -8,6 +8,7 @@ import math
 from onnx_opt.passes.fuse.attention.masks import Geometry, Mask
 from onnx_opt.passes.fuse.attention.operands import Operands, choose_operands
 from onnx_opt.passes.fuse.attention.positions import Positions
+from onnx_opt.passes.fuse.attention.products import PRODUCTS, values_and_order
 from onnx_opt.passes.fuse.attention.reading import (
     Attention,
     as_batch_and_heads,
@@ -15,14 +16,13 @@ from onnx_opt.passes.fuse.attention.reading import (
     read_node,
     read_spelled_out,
 )
-from onnx_opt.passes.fuse.heads import Heads, unpack
+from onnx_opt.passes.fuse.heads import Heads, inverse, unpack
 from onnx_opt.passes.fuse.matching import declining, fused_type, refuse
 from onnx_opt.passes.fuse.sizes import OPSET, Sizes
-from onnx_opt.passes.fuse.views import RESHAPES, views
+from onnx_opt.passes.fuse.views import views
 from onnx_opt.rewriter import Maybe, Node, Op, Pass, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.ir import dims
 
-_WEIGHTS = Op(("Softmax", "Where", "Cast", *RESHAPES), ...)
 _UNDERSTOOD = {
     "scale",
     "softcap",
@@ -42,7 +42,7 @@ class FuseAttention(Pass):
     def run(self, rw: Rewriter) -> None:
         writer = _Writer(rw)
         rules = [
-            rule(Op("MatMul", _WEIGHTS, "value", name="node"))(declining(writer.fuse)),
+            rule(Op(PRODUCTS, ..., name="node"))(declining(writer.fuse)),
             rule(Op("Attention", "query", "key", "value", Maybe("mask"), name="node"))(declining(writer.absorb)),
         ]
         RuleSet(self.name, self.description, rules).run(rw)
@@ -56,18 +56,20 @@ class _Writer:
         self._masks: dict[object, Tensor] = {}
 
     def fuse(self, rw: Rewriter, node: Node) -> Tensor | None:
-        if (softmax := find_softmax(rw, node.inputs[0])) is None:
-            return None
-        if not rw.can_use(OPSET):
-            refuse(f"needs opset {OPSET}")
-        return self._write(rw, read_spelled_out(rw, node, softmax))
+        for weights in node.inputs[: 1 if node.op == "MatMul" else 2]:
+            if softmax := find_softmax(rw, weights):
+                if not rw.can_use(OPSET):
+                    refuse(f"needs opset {OPSET}")
+                value, order = values_and_order(rw, node, weights)
+                return self._write(rw, read_spelled_out(rw, softmax, weights, value), order)
+        return None
 
     def absorb(self, rw: Rewriter, node: Node) -> Tensor | None:
         """Let an existing node with four axes take over the work around it."""
         is_plain = node.attrs.keys() <= _UNDERSTOOD and not any(tensor.is_used for tensor in node.outputs[1:])
         return self._write(rw, read_node(node)) if is_plain and len(node.inputs[0].shape or ()) == 4 else None
 
-    def _write(self, rw: Rewriter, attention: Attention) -> Tensor | None:
+    def _write(self, rw: Rewriter, attention: Attention, order: list[int] | None = None) -> Tensor | None:
         operands = choose_operands(rw, attention)
         geometry = _geometry(attention, operands)
         mask = Mask(rw, self._positions, attention.steps, geometry)
@@ -96,12 +98,15 @@ class _Writer:
         )
         if operands.is_packed:
             result = unpack(rw, result, geometry.heads, operands.value.shape[3])
-        wanted = rw.node.outputs[0].shape
-        if wanted is not None and (len(wanted) != 4 or wanted[1] != geometry.heads):
+        if (wanted := rw.node.outputs[0].shape) is None:
+            refuse("the rank of the result is unknown")
+        if order:
+            wanted = tuple(wanted[axis] for axis in inverse(order))
+        if len(wanted) != 4 or wanted[1] != geometry.heads:
             result = sizes.reshape(result, wanted)
         for cache, present in zip(operands.caches, presents, strict=True):
             rw.replace(cache.outputs[0], present)
-        return result
+        return rw.op("Transpose", result, perm=order) if order else result
 
     def _shared_mask(
         self, rw: Rewriter, sizes: Sizes, attention: Attention, mask: Mask, geometry: Geometry
