@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnx_opt.passes.fuse.attention.formulas import Formula
 from onnx_opt.passes.fuse.attention.mask_values import above_lowest, narrowed
-from onnx_opt.passes.fuse.attention.positions import Formula, Positions, uniform_value
+from onnx_opt.passes.fuse.attention.positions import Positions, uniform_value
 from onnx_opt.passes.fuse.attention.reading import MaskStep, as_batch_and_heads
 from onnx_opt.passes.fuse.matching import MismatchError, made_by, refuse
 from onnx_opt.passes.fuse.sizes import OPSET, Sizes
@@ -134,15 +135,16 @@ class Mask:
                 refuse("the rank of the mask is unknown")
             formula = self._positions.condition(tensor)
             formula = formula.negated() if formula and is_inverted else formula
-            if formula is None or not formula.always_holds(tensor.shape):
+            if formula is None or not formula.always_holds(self._positions.shape(tensor)):
                 yield _Condition(tensor, is_inverted, formula is not None and self._is_causal(formula, tensor))
 
     def _is_causal(self, formula: Formula, tensor: Tensor) -> bool:
-        geometry, shape = self._geometry, tensor.info.dims
+        geometry, shape = self._geometry, self._positions.shape(tensor)
         spread = formula.broadcast(shape, (*shape[:-2], geometry.queries, geometry.keys))
         if spread is None or any(spread.steps[:-2]):
             return False
-        return spread.steps[-2:] == (-1, 1) and spread.offset == -geometry.past
+        scores = (geometry.queries, geometry.keys)
+        return Formula(spread.offset, spread.steps[-2:]) == Formula(-geometry.past, (-1, 1)).broadcast(scores, scores)
 
     def _boolean(self, sizes: Sizes) -> Tensor:
         parts = [

@@ -32,7 +32,9 @@ class Operand:
 class MaskStep:
     """One change to the scores.
 
-    add: adds `value * tensor`. keep, drop: puts `value` where `tensor` is false, or true. floor: raises them to `value`.
+    add: adds `value * tensor`.
+    keep, drop: puts `value` where `tensor` is false, or true.
+    floor: raises them to at least `value`.
     """
 
     kind: Literal["add", "keep", "drop", "floor"]

@@ -52,7 +52,7 @@ class _Writer:
     """Lives for one sweep, so that layers share their masks."""
 
     def __init__(self, rw: Rewriter) -> None:
-        self._positions = Positions(rw)
+        self._positions = functools.cache(functools.partial(Positions, rw))
         self._masks: dict[object, Tensor] = {}
 
     def fuse(self, rw: Rewriter, node: Node) -> Tensor | None:
@@ -72,7 +72,7 @@ class _Writer:
     def _write(self, rw: Rewriter, attention: Attention, order: list[int] | None = None) -> Tensor | None:
         operands = choose_operands(rw, attention)
         geometry = _geometry(attention, operands)
-        mask = Mask(rw, self._positions, attention.steps, geometry)
+        mask = Mask(rw, self._positions(geometry.queries), attention.steps, geometry)
         if not attention.is_spelled_out and not _gains(attention, operands, mask):
             return None
         sizes = Sizes(rw, _size_sources(rw, attention, operands))
