@@ -140,6 +140,8 @@ class Mask:
 
     def _is_causal(self, formula: Formula, tensor: Tensor) -> bool:
         geometry, shape = self._geometry, self._positions.shape(tensor)
+        if geometry.keys != geometry.past + geometry.queries:
+            return False  # runtimes align the triangle differently then
         spread = formula.broadcast(shape, (*shape[:-2], geometry.queries, geometry.keys))
         if spread is None or any(spread.steps[:-2]):
             return False
