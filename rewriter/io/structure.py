@@ -20,6 +20,8 @@ class _Signature(NamedTuple):
     inputs: range
     outputs: range
     required_inputs: tuple[int, ...]
+    variadic: bool
+    """Whether it takes any number of like inputs, none of which may be omitted."""
     required_attributes: frozenset[str]
     attribute_types: Mapping[str, int]
 
@@ -28,6 +30,9 @@ def node_fault(node: onnx.NodeProto, domain: str, opset: int) -> str | None:
     """How the node breaks its operator's schema, if it does."""
     if not node.op_type:
         return "has no operator"
+    given = {attribute.name for attribute in node.attribute}
+    if len(given) < len(node.attribute):
+        return "has an attribute twice"
     if (signature := _signature(domain, node.op_type, opset)) is None:
         return None
     inputs = node.input
@@ -38,13 +43,15 @@ def node_fault(node: onnx.NodeProto, domain: str, opset: int) -> str | None:
     for index in signature.required_inputs:
         if not inputs[index]:
             return f"lacks its input {index}"
-    given = set()
     for attribute in node.attribute:
-        given.add(attribute.name)
         if (wanted := signature.attribute_types.get(attribute.name, attribute.type)) != attribute.type:
             return (
                 f"has an attribute {attribute.name!r} that is not of type {AttributeProto.AttributeType.Name(wanted)}"
             )
+    if node.op_type == "Constant" and (len(given) != 1 or not given <= signature.attribute_types.keys()):
+        return "does not have exactly one value"
+    if signature.variadic and not all(inputs):
+        return "has an empty input"
     if missing := signature.required_attributes - given:
         return f"lacks the attribute {min(missing)!r}"
     return None
@@ -61,11 +68,12 @@ def check_interface(graph: onnx.GraphProto) -> None:
 def _signature(domain: str, op: str, opset: int) -> _Signature | None:
     if (schema := schema_of(domain, op, opset)) is None or schema.deprecated:
         return None
-    single = onnx.defs.OpSchema.FormalParameterOption.Single
+    options = onnx.defs.OpSchema.FormalParameterOption
     return _Signature(
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),
-        tuple(index for index, formal in enumerate(schema.inputs) if formal.option == single),
+        tuple(index for index, formal in enumerate(schema.inputs) if formal.option == options.Single),
+        [formal.option for formal in schema.inputs] == [options.Variadic],
         frozenset(name for name, attribute in schema.attributes.items() if attribute.required),
         attribute_types(domain, op, opset),
     )
