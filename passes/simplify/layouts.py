@@ -50,6 +50,7 @@ def _is_laid_out(x: Tensor, node: Node) -> TypeGuard[Constant]:
 class CancelTransposes(RegionPass):
     name = "cancel-transposes"
     description = "Compute pointwise regions in the axis order of their neighbours, as in models converted from NHWC."
+    saved_ops = ("Transpose",)
 
     def carried(self, rw: Rewriter, node: Node) -> list[Tensor] | None:
         if not forms.is_editable(rw, node, *_POINTWISE, "Concat", "Pad") or len(node.outputs[0].shape or ()) < 2:

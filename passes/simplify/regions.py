@@ -21,6 +21,10 @@ class Region:
     def uses_up(self, entry: Tensor) -> bool:
         return not entry.is_output and all(user in self.nodes for user in entry.outputs)
 
+    def edges(self) -> list[Node]:
+        """The nodes that write an entry, and then those that read an exit."""
+        return [*(node for x in self.entries for node in x.inputs), *(n for users in self.exits.values() for n in users)]
+
 
 class Layout(Protocol):
     def enter(self, rw: Rewriter, x: Tensor) -> Tensor: ...
@@ -34,6 +38,9 @@ class Layout(Protocol):
 class RegionPass(Pass):
     """Finds the regions in one sweep and converts them in another. Other passes then merge the edges away."""
 
+    saved_ops: tuple[str, ...] = ()
+    """The operators at the edges that `choose` counts as saved. One between two regions is saved only once."""
+
     def carried(self, rw: Rewriter, node: Node) -> list[Tensor] | None:
         """The variables among its inputs that share the layout of the node's one output. None if it cannot change."""
         raise NotImplementedError
@@ -45,8 +52,11 @@ class RegionPass(Pass):
     def run(self, rw: Rewriter) -> None:
         carried = {node: inputs for node in rw.nodes() if (inputs := self.carried(rw, node))}
         plans: dict[Node, tuple[Layout, dict[Tensor, Tensor]]] = {}
+        claimed: set[Node] = set()
         for region in _regions(carried):
-            if (layout := self.choose(rw, region)) is not None:
+            edges = [node for node in region.edges() if node.op in self.saved_ops]
+            if len(set(edges) - claimed) == len(edges) and (layout := self.choose(rw, region)) is not None:
+                claimed.update(edges)
                 plans |= dict.fromkeys(region.nodes, (layout, {}))
         positions = {node: [x in carried[node] for x in node.inputs] for node in plans}
         for node in rw.nodes() if plans else ():

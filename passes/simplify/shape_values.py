@@ -31,6 +31,8 @@ class SimplifyShapeValues(Pass):
             if rw.graph not in scopes:
                 scopes[rw.graph] = _Available(rw)
             available = scopes[rw.graph]
+            if node.is_op("Shape"):
+                available.add(node.inputs[0])  # it may come from an outer graph
             key = _key(node.outputs[0]) if len(node.outputs) == 1 else None
             if key is None or not _improve(rw, node, key, available):
                 for tensor in node.outputs:
@@ -68,7 +70,7 @@ class _Available:
     """The sizes and shape values that a graph has computed so far."""
 
     def __init__(self, rw: Rewriter) -> None:
-        self._rw, self._graph, self._inputs = rw, rw.graph, set(rw.graph.inputs)
+        self._rw, self._inputs = rw, set(rw.graph.inputs)
         self._values: dict[Key, Tensor] = {}
         self._holders: dict[Dim, Tensor] = {}
         for tensor in rw.graph.inputs:
@@ -114,7 +116,7 @@ class _Available:
         return tensor if tensor is not None and self._is_live(tensor) and size in (tensor.shape or ()) else None
 
     def _is_live(self, tensor: Tensor) -> bool:
-        return tensor.producer.graph is self._graph if tensor.producer else tensor in self._inputs
+        return tensor.is_used or tensor.producer is not None or tensor in self._inputs
 
     def _scalar(self, size: Dim) -> Tensor | None:
         if (vector := self._value((1, (size,)))) is not None:
