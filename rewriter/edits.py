@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx_opt.rewriter.errors import OnnxOptError
 from onnx_opt.rewriter.inference import infer_node, refine
+from onnx_opt.rewriter.io.spill import Spill
 from onnx_opt.rewriter.ir.dtypes import INT64, Array
 from onnx_opt.rewriter.ir.graph import Graph
 from onnx_opt.rewriter.ir.model import Model
@@ -48,6 +49,7 @@ class Rewriter:
         self._fresh: set[Tensor] = set()
         self._unsorted = False
         self._serial = itertools.count()
+        self._spill = Spill()
 
     @property
     def opset(self) -> int:
@@ -71,7 +73,8 @@ class Rewriter:
             if array.size and array.dtype.kind != "i":
                 raise OnnxOptError(f"{values!r} has no element type; pass a NumPy array or scalar")
             array = array.astype(INT64)
-        constant = Constant(f"opt_const_{next(self._serial)}", array)
+        stored = array if self.options.for_runtime else self._spill.hold(array)
+        constant = Constant(f"opt_const_{next(self._serial)}", stored)
         self._fresh.add(constant)
         return constant
 

@@ -1,8 +1,10 @@
 """Rewrites that make a graph smaller and bring it to canonical form."""
 
+from onnx_opt.passes.simplify.algebra import simplify_algebra
 from onnx_opt.passes.simplify.broadcasts import remove_broadcasts
 from onnx_opt.passes.simplify.cleanup import merge_common_subexpressions, remove_dead_code
 from onnx_opt.passes.simplify.folding import fold_constants
+from onnx_opt.passes.simplify.guards import remove_nan_guards
 from onnx_opt.passes.simplify.indexing import simplify_indexing
 from onnx_opt.passes.simplify.inlining import inline_constant_if, inline_functions
 from onnx_opt.passes.simplify.layers import fold_into_layers
@@ -34,13 +36,14 @@ CANONICALIZE: list[Pass] = [
 """Run to a fixed point before fusion, which matches the forms that they leave."""
 COMPACT: list[Pass] = [
     fold_scales,
+    simplify_algebra,
     merge_projections,
     merge_unit_transposes,
     cancel_transposes,
     merge_slices_into_split,
 ]
 """Run after fusion, because they would hide its patterns."""
-FINISH: list[Pass] = [flatten_rows, dequantize_integer_conv]
+FINISH: list[Pass] = [remove_nan_guards, flatten_rows, dequantize_integer_conv]
 """Run once, near the end, because they leave the canonical forms."""
 TIDY: list[Pass] = [remove_dead_code, merge_duplicate_weights]
 """Run last: a shared weight cannot be folded into."""

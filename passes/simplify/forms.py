@@ -18,7 +18,7 @@ from onnx_opt.rewriter.passes import OLDEST_OPSET
 
 TO_THE_END = 2**63 - 1
 MOST_SIBLINGS = 64
-"""Rules that compare the users of a tensor skip one with more, which keeps their cost linear."""
+"""Rules compare no more users of a tensor, and give a node no more inputs, which keeps their cost linear."""
 
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 """Operators that change only the shape."""

@@ -100,6 +100,8 @@ def _is_matrix_product(node: Node) -> bool:
 def matmul_to_gemm(rw: Rewriter, product: Node, a: Tensor, b: Tensor, bias: Constant) -> Tensor | None:
     if not _is_matrix_product(product) or weights.along(bias, product.outputs[0].shape, 1) is None:
         return None
+    if b.producer and b.producer.is_op("DequantizeLinear"):
+        return rw.decline("runtimes have more quantized kernels for MatMul than for Gemm")
     # Runtimes leave C unwritten when there is nothing to sum.
     return rw.op("Gemm", a, b, bias) if dims.at_most(1, b.info.dims[0]) else None
 

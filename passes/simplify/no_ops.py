@@ -126,8 +126,12 @@ def skip_lossless_cast(rw: Rewriter, node: Node, inner: Node, x: Tensor) -> Tens
         return rw.decline("the first cast may change values")
     if target == source:
         return x
-    # Integers wrap where floats have no defined result, and some runtimes round a double twice.
-    if target.kind not in "biuf" or (middle.kind == "f" and target.kind in "iu" and source.kind in "iu"):
+    # Out of range, integers wrap and floats have no defined result.
+    if (
+        target.isbuiltin != 1
+        or target == dtypes.STRING
+        or (middle.kind == "f" and target.kind in "iu" and source.kind in "iu")
+    ):
         return rw.decline("a direct cast may behave differently")
     return rw.rebuild(node, x)
 

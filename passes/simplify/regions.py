@@ -23,7 +23,10 @@ class Region:
 
     def edges(self) -> list[Node]:
         """The nodes that write an entry, and then those that read an exit."""
-        return [*(node for x in self.entries for node in x.inputs), *(n for users in self.exits.values() for n in users)]
+        return [
+            *(node for x in self.entries for node in x.inputs),
+            *(n for users in self.exits.values() for n in users),
+        ]
 
 
 class Layout(Protocol):

@@ -5,15 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from onnx_opt.passes.simplify import forms, layers, weights
+from onnx_opt.passes.simplify.algebra import is_rounded_next
 from onnx_opt.rewriter import Const, Constant, Node, Op, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.ir import dtypes
-from onnx_opt.rewriter.ir.dtypes import FLOAT64, Array
+from onnx_opt.rewriter.ir.dtypes import Array
 
 _FARTHEST = 8
 
 
 def _absorb(rw: Rewriter, x: Tensor, factor: Array, depth: int = _FARTHEST) -> Tensor | None:
     """`x * factor` by no more nodes than `x` takes. The factor is one number, or one for each column."""
+    if factor.size > 1 and (x.shape or ())[-1:] != (factor.size,) and not (isinstance(x, Constant) and x.size == 1):
+        return None
     if isinstance(x, Constant):
         values = weights.scaled(x.values, factor.reshape(-1) if factor.size > 1 else factor.reshape(()))
         return None if values is None else rw.constant(values)
@@ -94,7 +97,9 @@ def fold_scale_upstream(rw: Rewriter, node: Node, x: Tensor, c: Constant) -> Ten
         return None
     values = weights.along(c, x.shape, -1) if x.shape else None
     factor = None if values is None else layers.factor_of(node, values)
-    return _absorb(rw, x, factor) if factor is not None and _may_move(x, factor) else None
+    if factor is None or not _may_move(x, factor):
+        return None
+    return rw.decline("the rounding could matter") if is_rounded_next(node.outputs[0]) else _absorb(rw, x, factor)
 
 
 @rule(Op(("MatMul", "Gemm", "Conv"), "a", "b", ..., name="node"), exact=False)
@@ -116,18 +121,6 @@ def fold_scale_across_product(rw: Rewriter, node: Node) -> Tensor | None:
     return None
 
 
-@rule(Op("Add", Op("Add", "x", Const("a"), single_use=True), Const("b")), exact=False)
-def merge_offsets(rw: Rewriter, x: Tensor, a: Constant, b: Constant) -> Tensor | None:
-    if not (forms.fits_within(a.shape, b.shape) or forms.fits_within(b.shape, a.shape)):
-        return rw.decline("their sum is larger than either")
-    if not (weights.is_changeable(a, rw) and weights.is_changeable(b, rw)) or not (a.size and b.size):
-        return rw.decline("a constant is shared")
-    if not dtypes.is_float(a.dtype):
-        return rw.op("Add", x, a.values + b.values)
-    total = weights.summed(a.values.astype(FLOAT64), b.values.astype(FLOAT64), a.dtype)
-    return rw.decline("the sum would lose precision") if total is None else rw.op("Add", x, total)
-
-
 @rule(Op("Mul", Op("Cast", Op("ConvInteger", ..., name="conv"), single_use=True), "scale"), since=10)
 def dequantize_integer_conv(rw: Rewriter, conv: Node, scale: Tensor) -> Tensor | None:
     """Cast and scale the sums of a ConvInteger by one DequantizeLinear."""
@@ -137,7 +130,5 @@ def dequantize_integer_conv(rw: Rewriter, conv: Node, scale: Tensor) -> Tensor |
 
 
 fold_scales = RuleSet(
-    "fold-scales",
-    "Move constant factors into the nearest weights, and merge constant offsets.",
-    [fold_scale_upstream, fold_scale_across_product, merge_offsets],
+    "fold-scales", "Move constant factors into the nearest weights.", [fold_scale_upstream, fold_scale_across_product]
 )

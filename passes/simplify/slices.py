@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from onnx_opt.passes.simplify import forms
-from onnx_opt.rewriter import Node, Op, Rewriter, RuleSet, Tensor, rule
+from onnx_opt.rewriter import Constant, Node, Op, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ops.slicing import slice_span
 
@@ -78,7 +78,7 @@ def merge_concats(rw: Rewriter, node: Node) -> Tensor | None:
     for x in node.inputs:
         inner = forms.producer(rw, x, "Concat") if x.only_user else None
         parts += inner.inputs if inner and axis is not None and forms.axis_of(inner) == axis else [x]
-    return rw.rebuild(node, *parts) if parts != list(node.inputs) else None
+    return rw.rebuild(node, *parts) if parts != list(node.inputs) and len(parts) <= forms.MOST_SIBLINGS else None
 
 
 @rule(Op("Concat", Op("Split", "x", ..., name="split"), ..., name="node"))
@@ -99,23 +99,33 @@ def rejoin_slices(rw: Rewriter, node: Node, x: Tensor) -> Tensor | None:
     return x if axis is not None and end == x.info.dims[axis] else None
 
 
-@rule(Op("Slice", "x", ..., name="node"))
-def slices_to_split(rw: Rewriter, node: Node, x: Tensor) -> Tensor | None:
-    own = static_range(node)
-    if own is None or rw.options.for_runtime or len(x.outputs) > forms.MOST_SIBLINGS:
+def _piece(rw: Rewriter, node: Node, x: Tensor) -> tuple[int, range] | None:
+    """The axis and indices of a Slice of `x`, or of a Gather of one index whose missing axis a view can restore."""
+    if node.graph is not rw.graph or node.inputs[0] is not x or not forms.is_editable(rw, node, "Slice", "Gather"):
         return None
+    if node.op == "Slice":
+        return static_range(node)
+    axis, index = forms.axis_of(node), node.inputs[1]
+    if axis is None or not isinstance(index, Constant) or index.shape:
+        return None
+    size, first = x.info.dims[axis], int(index.values)
+    if not isinstance(size, int) or not -size <= first < size or not forms.only_user(rw, node.outputs[0], *forms.VIEWS):
+        return None
+    return axis, range(first % size, first % size + 1)
+
+
+@rule(Op(("Slice", "Gather"), "x", ..., name="node"))
+def slices_to_split(rw: Rewriter, node: Node, x: Tensor) -> None:
+    if rw.options.for_runtime or not 1 < len(x.outputs) <= forms.MOST_SIBLINGS or not (own := _piece(rw, node, x)):
+        return
     axis, size = own[0], x.info.dims[own[0]]
-    siblings = [user for user in x.outputs if user.graph is rw.graph and forms.is_editable(rw, user, "Slice")]
-    ranges = {user: taken[1] for user in siblings if (taken := static_range(user)) and taken[0] == axis and taken[1]}
+    ranges = {user: taken[1] for user in x.outputs if (taken := _piece(rw, user, x)) and taken[0] == axis and taken[1]}
     pieces = sorted(ranges, key=lambda user: ranges[user].start)
     edges = [0, *(ranges[piece].stop for piece in pieces)]
     if len(pieces) < 2 or node not in ranges or edges != [*(ranges[piece].start for piece in pieces), size]:
-        return None
-    parts = dict(zip(pieces, forms.split(rw, x, axis, [len(ranges[piece]) for piece in pieces]), strict=True))
-    for piece in pieces:
-        if piece is not node:
-            rw.replace(piece.outputs[0], parts[piece])
-    return parts[node]
+        return
+    for piece, part in zip(pieces, forms.split(rw, x, axis, [len(ranges[p]) for p in pieces]), strict=True):
+        rw.replace(piece.outputs[0], part if piece.op == "Slice" else forms.with_axes(rw, "Squeeze", part, [axis]))
 
 
 simplify_slices = RuleSet(

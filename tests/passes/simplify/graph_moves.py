@@ -228,6 +228,31 @@ def gather(b, x):
         b.value(b.op("Gather", x, indices, axis=axis), [s[:axis] + indices.shape + s[axis + 1 :] for s in x.shapes], x)
 
 
+@move(1, 2)
+def unbind(b, x):
+    axis = b.axis(x.rank)
+    for index in range(x.fixed(axis) or 0):
+        part = b.op("Gather", x, index, axis=axis)
+        b.value(b.unsqueeze(part, [0]), [(1, *s[:axis], *s[axis + 1 :]) for s in x.shapes], x)
+
+
+@move(2)
+def algebra(b, x):
+    if b.opset >= 11 and b.chance(0.3):
+        b.like(x, b.op("Clip", b.op("Relu", x), b.numbers(), np.float32(2)))
+    elif b.chance(0.5):
+        b.like(x, b.op("Mul", b.op("Reciprocal", b.op("Add", b.op("Abs", x), np.float32(1))), x), exact=False)
+    else:
+        guarded = b.op("Div", x, x) if x.exact and b.chance(0.3) else x
+        b.like(x, b.op("Where", b.op("IsNaN", guarded), np.float32(0), guarded))
+
+
+@move(1, 1)
+def layer_norm(b, x):
+    if b.opset >= 17 and (size := x.fixed(-1)):
+        b.like(x, b.op("LayerNormalization", x, b.numbers(size), b.numbers(size), epsilon=1.0), exact=False)
+
+
 @move(2, 1)
 def reduce(b, x):
     axis = b.axis(x.rank)

@@ -61,17 +61,29 @@ def compare(seed):
                 runs.append((feed, before.run(None, feed)))
     if not runs:
         return 0
+    named = [node for node in original.graph.node if node.name]
+    kept = {node.name: node.op_type for node in named[seed % 7 :: 7]} if seed % 5 == 0 else {}
     with warnings.catch_warnings(action="error"):
-        optimized = onnx_opt.optimize(original)
+        optimized = onnx_opt.optimize(original, keep=list(kept))
     proto = optimized.to_proto()
+    assert kept.items() <= {(node.name, node.op_type) for node in proto.graph.node}
     onnx.checker.check_model(proto, full_check=True)
     after = runner(proto)
     for feed, expected in runs:
-        for tensor, got, want in zip(optimized.graph.outputs, after.run(None, feed), expected, strict=True):
-            tolerance = 1e-4 * max(1, np.abs(want[np.isfinite(want)]).max(initial=0)) if want.dtype.kind == "f" else 0
-            np.testing.assert_allclose(got, want, 0, tolerance, strict=True, err_msg=tensor.name)
+        assert_close(after.run(None, feed), expected)
+        for tensor, want in zip(optimized.graph.outputs, expected, strict=True):
             assert_inferred(optimized, feed, tensor, want.shape)
+    if seed % 3 == 0:  # a Session runs the same passes with other options
+        session = onnx_opt.Session(original)
+        for feed, expected in runs:
+            assert_close(session.run(None, feed), expected)
     return len(runs)
+
+
+def assert_close(results, expected):
+    for got, want in zip(results, expected, strict=True):
+        tolerance = 1e-4 * max(1, np.abs(want[np.isfinite(want)]).max(initial=0)) if want.dtype.kind == "f" else 0
+        np.testing.assert_allclose(got, want, 0, tolerance, strict=True)
 
 
 def assert_inferred(model, feed, tensor, shape):
