@@ -63,6 +63,8 @@ class Scoring:
         """A query that sees no key gives zeros."""
         if q.shape[1] % k.shape[1]:
             raise ValueError(f"{q.shape[1]} query heads cannot share {k.shape[1]} key heads")
+        if (fused := getattr(xp, "fused_attention", None)) and (y := fused(self, q, k, v)) is not None:
+            return y
         if xp is np and self.sinks is None and math.prod(q.shape[:3]) * k.shape[2] > _SCORES:
             return as_type(self._attend_in_pieces(widened(q), widened(k), widened(v)), q.dtype)
         return as_type(self._weigh(xp, self.stage(xp, q, k, 2), widened(v)), q.dtype)

@@ -36,7 +36,7 @@ def kernel_of(w: Sequence[Dim], kernel_shape: Sequence[int] = ()) -> tuple[int, 
 
 
 def conv_shape(x: Info, w: Info, *_: Info | None, group: int = 1, **window: Any) -> Info:
-    output = _windows(x.dims, w.dims, group, window).output
+    output = checked_windows(x.dims, w.dims, group, window).output
     return x.reshaped((x.dims[0], w.dims[0], *output))
 
 
@@ -44,7 +44,7 @@ def conv_shape(x: Info, w: Info, *_: Info | None, group: int = 1, **window: Any)
 def conv(
     xp: XP, x: Value, w: Value, bias: Value = None, *, group: int = 1, **window: Unpack[WindowAttributes]
 ) -> Value:
-    windows, dtype = _windows(x.shape, w.shape, group, window), x.dtype
+    windows, dtype = checked_windows(x.shape, w.shape, group, window), x.dtype
     x, w = widened(x), widened(w)
     if xp is np and group == w.shape[0] == x.shape[1] > 1:
         y = _depthwise(x, w, windows)
@@ -70,7 +70,7 @@ def conv_integer(
     group: int = 1,
     **window: Unpack[WindowAttributes],
 ) -> Value:
-    windows = _windows(x.shape, w.shape, group, window)
+    windows = checked_windows(x.shape, w.shape, group, window)
     if x_zero is None:
         padded = windows.padded(xp, x)
     else:
@@ -81,7 +81,7 @@ def conv_integer(
     return _convolve(xp, padded, w, group, windows, functools.partial(integer_matmul, xp, a_zero=w_zero, b_zero=x_zero))
 
 
-def _windows(x: Shape, w: Shape, group: int, window: Mapping[str, Any]) -> Windows:
+def checked_windows(x: Shape, w: Shape, group: int, window: Mapping[str, Any]) -> Windows:
     if len(x) != len(w) or len(x) < 3:
         raise ValueError(f"an input of rank {len(x)} and weights of rank {len(w)} cannot be convolved")
     require_equal(x[1], w[1] * group, "the channels of the input and of the weights")

@@ -1,0 +1,1 @@
+"""Turns expressions into kernel source. Needs no GPU."""

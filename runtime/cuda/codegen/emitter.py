@@ -1,0 +1,243 @@
+"""Writes the statements that compute an expression at an index."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.rewriter.ops.reductions import extreme
+from onnx_opt.runtime.cuda.codegen import scalars
+from onnx_opt.runtime.cuda.codegen.scalars import register_type
+from onnx_opt.runtime.cuda.codegen.source import LANE, Index, Source, combine
+from onnx_opt.runtime.cuda.trace.expressions import Apply, Buffer, Expr, Gather, Iota, Load, Reduce, Scalar
+from onnx_opt.runtime.cuda.trace.sizes import Varying, ceil_div, divides
+
+Point = Sequence[Index]
+
+_UNROLLED_COST = 400
+_UNROLLED_TURNS = 8
+"""A team's loop of at most this many turns is unrolled, so that later phases find its values in registers."""
+
+
+class NeedsMemoryError(Exception):
+    """This kernel cannot compute a part of the expression, which must be written to a buffer first."""
+
+    def __init__(self, expr: Expr) -> None:
+        self.expr = expr
+
+
+@dataclass(frozen=True)
+class Team:
+    """Threads that share long reductions. `spacing` teams are interleaved, so that their loads coalesce."""
+
+    size: int
+    spacing: int
+    threads: int
+    member: str
+    shared: frozenset[str]
+    """The index variables that have one value in the whole team."""
+
+
+class Emitter(Source):
+    def __init__(self, *, quick: bool) -> None:
+        super().__init__()
+        self.team: Team | None = None
+        self.substitutes: dict[Buffer, str] = {}
+        """Buffers whose current elements are already in registers."""
+        self._quick = quick
+
+    def value(self, expr: Expr, point: Point, guard: str = "") -> str:
+        """The name of `expr` at `point`. Where `guard` is false, nothing is read and the value is arbitrary."""
+        expr = expr.stored or expr
+        if isinstance(expr, Scalar):
+            return self.scalar(expr.value, expr.dtype)
+        key = self._key(expr, point, guard)
+        if (known := self.known.get(key)) is None:
+            known = self.known[key] = self._compute(expr, point, guard)
+        return known
+
+    def store(self, view: Load, point: Point, value: str, guard: str = "") -> None:
+        pointer, _ = self.pointer(view, written=True)
+        position, condition = combine(point, view.strides), f"if ({guard}) " if guard else ""
+        if LANE not in guard and self._is_vector(view, position):
+            if not value.endswith(f"[{LANE}]"):
+                value = self.variable(register_type(view.dtype), value, per_lane=True)
+            start = self.text(position._replace(lane=0))
+            self.line(f"{condition}store({pointer}, {start}, {value.removesuffix(f'[{LANE}]')});")
+        else:
+            self.statement(f"{condition}{pointer}[{self.text(position)}] = {value};")
+
+    def address(self, expr: Expr, point: Point, guard: str) -> tuple[str, str]:
+        """Where the lanes lie side by side in memory, and the condition outside of which they are zero."""
+        expr = expr.stored or expr
+        if isinstance(expr, Gather) and (expr.fill is None or expr.fill.value == 0):
+            inner, inside = self._locate(expr, point, guard)
+            return self.address(expr.source, inner, both(guard, inside))
+        if isinstance(expr, Load) and LANE not in guard:
+            position = combine(point, expr.strides)
+            if self._is_vector(expr, position):
+                return f"{self.pointer(expr)[0]} + ({self.text(position._replace(lane=0))})", guard or "true"
+        raise NeedsMemoryError(expr)
+
+    def within(self, index: Index, size: int) -> str:
+        if index.is_vector(self.width) and divides(self.width, size):
+            index = index._replace(lane=0)  # the lanes are all inside or all outside
+        return self.define("bool", f"uidx({self.text(index)}) < uidx({self.integer(size)})")
+
+    def reduce_together(self, expr: Reduce, points: Sequence[Point], guard: str = "") -> list[str]:
+        """Unroll a short reduction for several points, cell by cell, so that shared operands die early."""
+        totals = [""] * len(points)
+        for cell in itertools.product(*map(range, expr.reduced)):
+            for number, point in enumerate(points):
+                term = self.value(expr.source, [*point, *(Index(constant=each) for each in cell)], guard)
+                joined = scalars.call(expr.function, expr.dtype, [totals[number], term])
+                totals[number] = self.define(register_type(expr.dtype), joined) if totals[number] else term
+        self.known.update({self._key(expr, point, guard): total for point, total in zip(points, totals, strict=True)})
+        return totals
+
+    def share_out(self, shape: Sequence[int], width: int, body: Callable[[Point, str], None]) -> None:
+        """Spread the elements of `shape` over the team, `width` at a time, and call `body(point, guard)`."""
+        assert self.team
+        outer_width, self.width, team = self.width, width or self.width, self.team
+        parts = (*shape[:-1], shape[-1] // (width or 1))
+        count = math.prod(parts)
+
+        def turn(position: str, guard: str) -> None:
+            point = self.split(position, parts)
+            if width > 1:
+                point[-1] = combine(point[-1:], [width])._replace(lane=1)
+            body(point, guard)
+
+        if isinstance(count, Varying) or ceil_div(count, team.size) > _UNROLLED_TURNS:
+            at = self.loop_variable()
+            self.line("#pragma unroll 4")
+            with self.block(f"for (idx {at} = {team.member}; {at} < {self.integer(count)}; {at} += {team.size}) {{"):
+                turn(at, "")
+        else:
+            for start in range(0, count, team.size):
+                at = self.define("idx", f"{team.member} + {start}")
+                if start + team.size <= count:
+                    turn(at, "")
+                else:
+                    turn(self.define("idx", f"op::minimum<idx>({at}, {count - 1})"), f"{at} < {count}")
+        self.width = outer_width
+
+    def _key(self, expr: Expr, point: Point, guard: str) -> tuple[object, ...]:
+        used = [index for axis, index in enumerate(point) if expr.axes >> axis & 1]
+        return expr, guard, any(index.lane for index in used) and self.width, *used
+
+    def _compute(self, expr: Expr, point: Point, guard: str) -> str:
+        ctype = register_type(expr.dtype)
+        if isinstance(expr, Apply):
+            operands = [self.value(operand, point, guard) for operand in expr.operands]
+            return self.define(ctype, scalars.formula(expr, operands, quick=self._quick and expr.half))
+        if isinstance(expr, Load):
+            return self._load(expr, point, guard)
+        if isinstance(expr, Iota):
+            return self.define(ctype, self.text(self._position(expr, point)))
+        if isinstance(expr, Gather):
+            inner, inside = self._locate(expr, point, guard)
+            found = self.value(expr.source, inner, both(guard, inside))
+            if expr.fill is None or not inside or (expr.fill.value == 0 and _is_plain(expr.source)):
+                return found
+            return self.define(ctype, f"{inside} ? {found} : {self.value(expr.fill, ())}")
+        assert isinstance(expr, Reduce)
+        point = [index if expr.axes >> axis & 1 else Index() for axis, index in enumerate(point)]
+        if expr.by_team:
+            return self._reduce_by_team(expr, point, guard)
+        if is_unrolled(expr):
+            return self.reduce_together(expr, [point], guard)[0]
+        total = self._start_total(expr, per_lane=LANE in guard or any(index.per_lane for index in point))
+        at = self.loop_variable()
+        with self.block(f"for (idx {at} = 0; {at} < {self.integer(expr.length)}; ++{at}) {{"):
+            self._add(expr, total, self.value(expr.source, [*point, *self.split(at, expr.reduced)], guard), "")
+        return total
+
+    def _position(self, iota: Iota, point: Point) -> Index:
+        self.reach(max(map(abs, iota.span())))
+        return combine(point, iota.strides, iota.offset)
+
+    def _is_vector(self, view: Load, position: Index) -> bool:
+        alignment = min(self.width, 128 // dtypes.bits(view.buffer.dtype))
+        return self.width > 1 and position.is_vector(alignment) and divides(alignment, view.offset)
+
+    def _load(self, view: Load, point: Point, guard: str) -> str:
+        if view.buffer in self.substitutes:
+            return self.substitutes[view.buffer]
+        if view.pending:
+            raise NeedsMemoryError(view)
+        (pointer, skipped), ctype = self.pointer(view), register_type(view.dtype)
+        position = combine(point, view.strides, skipped)
+        if LANE in guard or not self._is_vector(view, position):
+            element = f"{ctype}(element({pointer}, {self.text(position)}))"
+            return self.define(ctype, f"{guard} ? {element} : {ctype}(0)" if guard else element)
+        arguments = f"{pointer}, {self.text(position._replace(lane=0))}, {guard or 'true'}"
+        key = (ctype, arguments, self.width)
+        if key not in self.known:
+            name = self.name()
+            self.line(f"{ctype} {name}[{self.width}]; load({name}, {arguments});")
+            self.known[key] = f"{name}[{LANE}]"
+        return self.known[key]
+
+    def _locate(self, expr: Gather, point: Point, guard: str) -> tuple[list[Index], str]:
+        """The point in the source, and the condition that it lies inside."""
+        inner, inside = [], ""
+        for axis, (coordinate, size) in enumerate(zip(expr.coordinates, expr.source.shape, strict=True)):
+            if isinstance(coordinate, Iota) and axis not in expr.checked:
+                inner.append(self._position(coordinate, point))
+                if expr.fill is not None and not 0 <= coordinate.span()[0] <= coordinate.span()[1] < size:
+                    inside = both(inside, self.within(inner[-1], size))
+                continue
+            found = self.value(coordinate, point, guard)
+            if axis in expr.checked:
+                found = f"checked_index({found}, {self.integer(size)}, {guard or 'true'}, {self.fault_flag()})"
+            inner.append(Index.of(self.define("idx", found)))
+        return inner, inside
+
+    def _reduce_by_team(self, expr: Reduce, point: Point, guard: str) -> str:
+        team = self.team
+        if guard or not team or any(name not in team.shared for index in point for name, _ in index.terms):
+            raise NeedsMemoryError(expr)
+        per_lane = any(index.lane for index in point)
+        with self.outermost():
+            total = self._start_total(expr, per_lane=per_lane)
+
+            def add(cell: Point, active: str) -> None:
+                term = self.value(expr.source, [*point, *cell])
+                if not per_lane and self.width > 1 and LANE not in term:  # it counts once for each lane
+                    term = self.variable(register_type(expr.dtype), term, per_lane=True)
+                self._add(expr, total, term, active)
+
+            self.share_out(expr.reduced, 0 if per_lane else vector_width(expr.source, len(expr.source.shape) - 1), add)
+            joined = f"op::{expr.function}_of()"
+            self.statement(f"{total} = across_team<{team.size}, {team.spacing}, {team.threads}>({total}, {joined});")
+            self.known[self._key(expr, point, guard)] = total
+        return total
+
+    def _start_total(self, expr: Reduce, *, per_lane: bool) -> str:
+        start = {"add": 0, "multiply": 1}.get(expr.function, extreme(expr.dtype, highest=expr.function == "minimum"))
+        return self.variable(register_type(expr.dtype), self.scalar(start, expr.dtype), per_lane=per_lane)
+
+    def _add(self, expr: Reduce, total: str, term: str, guard: str) -> None:
+        joined = scalars.call(expr.function, expr.dtype, [total, term])
+        self.statement(f"{f'if ({guard}) ' if guard else ''}{total} = {joined};")
+
+
+def both(first: str, second: str) -> str:
+    return f"{first} && {second}" if first and second else first or second
+
+
+def is_unrolled(expr: Reduce) -> bool:
+    return not isinstance(expr.length, Varying) and expr.length * (expr.source.cost + 1) <= _UNROLLED_COST
+
+
+def vector_width(expr: Expr, axis: int) -> int:
+    return next(width for width in (8, 4, 2, 1) if divides(width, expr.shape[axis]))
+
+
+def _is_plain(expr: Expr) -> bool:
+    """Whether a false guard makes it zero."""
+    return isinstance(expr.stored or expr, Load)

@@ -1,0 +1,98 @@
+"""Types and scalar functions in CUDA C++."""
+
+from __future__ import annotations
+
+from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from onnx_opt.runtime.cuda.trace.expressions import NIBBLES, Apply
+
+_FLOATS = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double"}
+_FLOATS |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_OPERATORS = {
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+    "logical_and": "&&",
+    "logical_or": "||",
+}
+_MATH = {
+    name: name for name in ("exp", "expm1", "log", "log1p", "log2", "sqrt", "erf", "floor", "ceil", "rint", "trunc")
+}
+_MATH |= {name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
+_MATH |= {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
+_HELPERS = ("maximum", "minimum", "absolute", "sign", "floor_divide", "remainder", "fmod", "power")
+_HELPERS_OF_INTEGERS = ("left_shift", "right_shift")
+_FORMULAS = {
+    "negative": "-{0}",
+    "logical_not": "!{0}",
+    "logical_xor": "!{0} != !{1}",
+    "isnan": "{0} != {0}",
+    "isinf": "op::absolute({0}) == INFINITE",
+    "where": "{0} ? {1} : {2}",
+    "gelu": "op::gelu({0})",
+    "gelu_tanh": "op::gelu_tanh({0})",
+}
+# Exact to a few units of float32's last place, which the 16-bit operands and results cannot show.
+_QUICK = {"divide": "{0} * quick_reciprocal({1})", "exp": "quick_exp({0})", "gelu_tanh": "op::quick_gelu_tanh({0})"}
+
+FUNCTIONS = frozenset({*_OPERATORS, *_MATH, *_HELPERS, *_HELPERS_OF_INTEGERS, *_FORMULAS, "invert"})
+
+
+def storage_type(dtype: DType) -> str:
+    if dtypes.is_float(dtype):
+        return _FLOATS[dtype.name]
+    return "bool" if dtype == BOOL else f"{dtype.name[0]}{dtypes.bits(dtype)}"
+
+
+def register_dtype(dtype: DType) -> DType:
+    """Narrow floats are computed as float32."""
+    if dtype in NIBBLES:
+        return dtypes.INT32
+    return FLOAT32 if dtypes.is_float(dtype) and dtype != FLOAT64 else dtype
+
+
+def register_type(dtype: DType) -> str:
+    return storage_type(register_dtype(dtype))
+
+
+def formula(expr: Apply, operands: list[str], *, quick: bool) -> str:
+    function, dtype = expr.function, expr.dtype
+    if function == "cast":
+        return _cast(operands[0], expr.operands[0].dtype, dtype)
+    if quick and function in _QUICK and register_dtype(dtype) == FLOAT32:
+        return _QUICK[function].format(*operands)
+    if function == "invert":
+        return ("!" if dtype == BOOL else "~") + operands[0]
+    if function in _MATH and not dtypes.is_float(dtype):  # rounding an integer
+        return operands[0]
+    return call(function, dtype, operands)
+
+
+def call(function: str, dtype: DType, operands: list[str]) -> str:
+    if function in _OPERATORS:
+        return f" {_OPERATORS[function]} ".join(operands)
+    if function in _MATH:
+        return f"{_MATH[function]}{'' if dtype == FLOAT64 else 'f'}({operands[0]})"
+    if function in _FORMULAS:
+        return _FORMULAS[function].format(*operands)
+    return f"op::{function}({', '.join(operands)})"
+
+
+def _cast(value: str, source: DType, target: DType) -> str:
+    if target == BOOL:
+        return f"{value} != 0"
+    if dtypes.is_float(target) and register_dtype(target) != target:
+        return f"float({storage_type(target)}(float({value})))"
+    if dtypes.is_float(source) and dtypes.is_integer(target) and target.itemsize < 4:
+        value = f"i32({value})"  # wraps, as on the CPU, where the GPU would saturate
+    return f"{register_type(target)}({value})"

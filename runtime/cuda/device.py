@@ -1,0 +1,76 @@
+"""What plans need of a GPU. `gpu.py` provides it; everything else works without one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from onnx_opt.rewriter.ir.dtypes import Array, DType
+from onnx_opt.rewriter.ops.registry import XP, Value
+from onnx_opt.runtime.cuda.launches import Kernel, Launch, LibraryCall, Target
+from onnx_opt.runtime.cuda.trace.expressions import Buffer
+from onnx_opt.runtime.cuda.trace.sizes import Sizes
+
+Action = Callable[[], object]
+"""Queues work on the current stream."""
+Locate = Callable[[Buffer], int]
+
+
+class Memory(Protocol):
+    """Freed with its last reference."""
+
+    ptr: int
+    size: int
+
+
+class Device(Protocol):
+    target: Target
+    identity: str
+    """The GPU and the library versions, on which tuning results depend."""
+    xp: XP
+    """The array library for operators that run by themselves."""
+
+    def working(self) -> AbstractContextManager[object]:
+        """Makes this device current, and turns running out of memory into an OnnxOptError."""
+
+    def allocate(self, size: int) -> Memory: ...
+
+    def view(self, memory: Memory, offset: int, dtype: DType, shape: Sizes, strides: Sizes) -> Value:
+        """An array over part of `memory`; `offset` is in bytes and `strides` in elements."""
+
+    def holds(self, value: Any) -> bool: ...
+
+    def accept(self, value: Any) -> Any:
+        """Another library's device array as one of `xp`; anything else unchanged."""
+
+    def write(self, target: Value, source: Value) -> None:
+        """Queue a copy from the host or the device into a dense array of the same type."""
+
+    def read(self, arrays: Sequence[Value]) -> list[Array]:
+        """Copies on the host. Waits for the stream."""
+
+    def upload(self, data: Array) -> Memory: ...
+
+    def synchronize(self) -> None: ...
+
+    def finish(self, *, check_indices: bool) -> bool:
+        """End a run, so that the next may use any stream. Returns whether a kernel met an index out of range."""
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        """Compile those that are new, side by side."""
+
+    def variants(self, call: LibraryCall, count: int, start: int = 0) -> list[int]:
+        """Up to `count` algorithms, numbered from `start`, with which the library can make this call."""
+
+    def workspace(self, launch: Launch) -> int: ...
+
+    def action(self, launch: Launch, locate: Locate, workspace: int) -> Action: ...
+
+    def capture(self, actions: Sequence[Action], after: Sequence[Sequence[int]] | None = None) -> Action:
+        """One action that replays them all. `after` lists what each must follow; by default, the one before."""
+
+    def microseconds(self, action: Action) -> float: ...
+
+    def peaks(self) -> tuple[float, float]:
+        """Bytes, and 16-bit tensor-core operations, per microsecond."""

@@ -1,0 +1,110 @@
+// The tensor-core loop of matrix products and convolutions. Generated code says where the operands
+// lie and what becomes of the sums.
+//
+// A block multiplies ROWS x COLUMNS. A stage holds 128 bytes of the inner axis for each of them, in
+// 16-byte chunks that are swizzled against bank conflicts. Each warp owns 16 rows.
+#pragma once
+#include "common.cuh"
+
+template <class A, class B, class Sum, int ROWS, int COLUMNS, int STAGES>
+struct Product {
+  static constexpr int THREADS = 2 * ROWS, SUMS = COLUMNS / 2, A_BYTES = ROWS * 128, STAGE_BYTES = (ROWS + COLUMNS) * 128;
+
+  // A thread copies the same chunk of every (THREADS / 8)th row.
+  static DEVICE int copied_row(int turn) { return threadIdx.x / 8 + turn * (THREADS / 8); }
+  static DEVICE u32 copied_offset(int turn) { return swizzled(copied_row(turn), threadIdx.x % 8); }
+
+  // Columns are shuffled within each 32, so that a thread's sums are eight neighbours and are stored at once.
+  static DEVICE int copied_column(int turn) {
+    const int row = copied_row(turn);
+    return (row & ~31) + (row & 6) * 4 + (row >> 3 & 3) * 2 + (row & 1);
+  }
+  static DEVICE int owned_row(int half) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
+
+  static DEVICE u32 swizzled(int row, int chunk) { return row * 128 + (chunk ^ (row & 7)) * 16; }
+
+  // Adds up `count` stages from `first` on. Weights do not depend on the kernel before, so they load early.
+  template <bool B_IS_WEIGHT, int STEPS, class CopyA, class CopyB, class PrepareA, class Multiply>
+  static DEVICE void run(Sum (&sums)[SUMS], u8* shared, int first, int count, CopyA copy_a, CopyB copy_b,
+                         PrepareA prepare_a, Multiply warpgroup_mma) {
+    const u32 base = shared_address(shared);
+    release_next_kernel();
+    if (!B_IS_WEIGHT) await_previous_kernel();
+    _Pragma("unroll 1") for (int tile = 0; tile < STAGES - 1 && tile < count; ++tile)
+      copy_b(first + tile, base + tile * STAGE_BYTES + A_BYTES);
+    if (B_IS_WEIGHT) await_previous_kernel();
+    _Pragma("unroll 1") for (int tile = 0; tile < STAGES - 1; ++tile) {
+      if (tile < count) copy_a(first + tile, base + tile * STAGE_BYTES);
+      commit_copies();
+    }
+    LANES(SUMS) sums[lane] = 0;
+    int stage = 0, spare = STAGES - 1;
+    _Pragma("unroll 1") for (int tile = 0; tile < count; ++tile) {
+      await_copies<STAGES - 2>();
+      prepare_a(first + tile, shared + stage * STAGE_BYTES);
+      begin_stage<STEPS>(sums, base + stage * STAGE_BYTES, warpgroup_mma);
+      if (const int next = tile + STAGES - 1; next < count) {
+        copy_a(first + next, base + spare * STAGE_BYTES);
+        copy_b(first + next, base + spare * STAGE_BYTES + A_BYTES);
+      }
+      commit_copies();
+      end_stage<STEPS>(sums, base + stage * STAGE_BYTES);
+      spare = stage;
+      stage = stage + 1 == STAGES ? 0 : stage + 1;
+    }
+  }
+
+#ifdef HAS_WARPGROUPS
+  template <int STEPS, class Multiply>
+  static DEVICE void begin_stage(Sum (&sums)[SUMS], u32 stage, Multiply warpgroup_mma) {
+    show_to_tensor_cores();
+    __syncthreads();
+    const u64 a = tile_descriptor(stage + threadIdx.x / 128 * 64 * 128), b = tile_descriptor(stage + A_BYTES);
+    LANES(SUMS) pin(sums[lane]);
+    begin_warpgroup_mma();
+    UNROLL for (int step = 0; step < STEPS; ++step) warpgroup_mma(sums, a + 2 * step, b + 2 * step);
+    commit_warpgroup_mma();
+  }
+
+  template <int STEPS>
+  static DEVICE void end_stage(Sum (&sums)[SUMS], u32) {
+    await_warpgroup_mma<0>();
+    LANES(SUMS) pin(sums[lane]);
+  }
+
+  // The blocks of a cluster each hold a part of the inner axis. Returns whether this warp got its rows' totals.
+  template <int PARTS>
+  static DEVICE bool gather_parts(Sum (&sums)[SUMS], u8* shared) {
+    const bool owner = threadIdx.x / 32 % PARTS == blockIdx.y;
+    auto* mine = reinterpret_cast<Vector<Sum, 4>*>(shared) + threadIdx.x;
+    __syncthreads();
+    if (!owner) LANES(SUMS / 4)
+      mine[lane * THREADS] = {sums[4 * lane], sums[4 * lane + 1], sums[4 * lane + 2], sums[4 * lane + 3]};
+    sync_cluster();
+    if (owner) UNROLL for (int other = 1; other < PARTS; ++other) {
+      u32 words[SUMS / 4][4];
+      LANES(SUMS / 4) load_from_block(words[lane], shared_address(mine + lane * THREADS), (blockIdx.y + other) % PARTS);
+      LANES(SUMS) sums[lane] += bit_cast<Sum>(words[lane / 4][lane % 4]);
+    }
+    sync_cluster();
+    return owner;
+  }
+#else
+  template <int STEPS, class Multiply>
+  static DEVICE void begin_stage(Sum (&)[SUMS], u32, Multiply) { __syncthreads(); }
+
+  template <int STEPS>
+  static DEVICE void end_stage(Sum (&sums)[SUMS], u32 stage) {
+    const int lane = threadIdx.x % 32;
+    UNROLL for (int step = 0; step < STEPS; ++step) {
+      u32 a[4], b[4];
+      load_matrices(a, stage + swizzled(threadIdx.x / 32 * 16 + lane % 16, 2 * step + lane / 16));
+      UNROLL for (int pair = 0; pair < COLUMNS / 16; ++pair) {
+        load_matrices(b, stage + A_BYTES + swizzled(16 * pair + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+        warp_mma((A*)0, (B*)0, sums + 8 * pair, a, b[0], b[1]);
+        warp_mma((A*)0, (B*)0, sums + 8 * pair + 4, a, b[2], b[3]);
+      }
+    }
+  }
+#endif
+};

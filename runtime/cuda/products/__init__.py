@@ -1,0 +1,1 @@
+"""Matrix products, convolutions and attention: the ways to compute each, with what follows fused in."""

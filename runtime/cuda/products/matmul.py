@@ -1,0 +1,183 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+
+from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.rewriter.ir.dtypes import FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
+from onnx_opt.runtime.cuda.codegen.tensor_cores import CHUNK_BYTES, Operands
+from onnx_opt.runtime.cuda.launches import Activation, MatmulCall
+from onnx_opt.runtime.cuda.products.product import Product
+from onnx_opt.runtime.cuda.trace import movement, operations
+from onnx_opt.runtime.cuda.trace.builder import Builder
+from onnx_opt.runtime.cuda.trace.expressions import HALVES, Apply, Expr, Load, Reduce, Scalar, cast, walk
+from onnx_opt.runtime.cuda.trace.sizes import Sizes, Varying, divides, round_up
+from onnx_opt.runtime.cuda.trace.weights import repacked
+
+SHORTEST_INNER = 8
+"""Shorter sums, such as the angles of a rotary embedding, are ordinary arithmetic in full precision."""
+MOST_BATCHES = 65535
+_PADDED_FROM = 16
+
+
+def operand_type(builder: Builder, expr: Expr) -> DType:
+    return builder.context.narrow or FLOAT32 if expr.dtype == FLOAT32 else expr.dtype
+
+
+def chunk_of(dtype: DType) -> int:
+    """Elements in one of the tensor-core kernel's loads; 1 for the types that it lacks."""
+    return CHUNK_BYTES // dtype.itemsize if dtype in (*HALVES, INT8, UINT8) else 1
+
+
+def is_aligned(expr: Expr, dtype: DType) -> bool:
+    """Whether `expr` lies in memory in this type, with its last axis in whole, aligned chunks."""
+    if not isinstance(expr, Load) or expr.pending or expr.buffer.dtype != dtype:
+        return False
+    return expr.strides[-1] == 1 and divides(chunk_of(dtype), expr.offset, expr.shape[-1], *expr.strides[:-1])
+
+
+def aligned(builder: Builder, expr: Expr, dtype: DType, size: int | None = None) -> Load:
+    """`expr`, copied unless it `is_aligned`. Zeros lengthen its last axis to `size`, or to whole chunks."""
+    size = size or round_up(expr.shape[-1], chunk_of(dtype))
+    if size != expr.shape[-1]:
+        expr = movement.padded_axis(operations.movable(builder, expr), len(expr.shape) - 1, size)
+    if isinstance(expr, Load) and is_aligned(expr, dtype):
+        return expr
+    stored = builder.copy(expr, dtype)
+    if expr.heavy and dtype == builder.storage_type(expr):
+        expr.stored = stored
+    return stored
+
+
+def pitch_of(columns: int, dtype: DType) -> int:
+    """Rows of an awkward length are padded, so that libraries can use their fastest kernels."""
+    awkward = dtype in HALVES and not isinstance(columns, Varying) and columns > _PADDED_FROM
+    return round_up(columns, chunk_of(dtype)) if awkward else columns
+
+
+def product(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
+    """`numpy.matmul`, with sums of this type."""
+    if not a.shape or not b.shape or a.shape[-1] != b.shape[-2:][0]:
+        raise ValueError(f"the shapes {a.shape} and {b.shape} cannot be multiplied")
+    batch = operations.broadcast_shapes([a.shape[:-2], b.shape[:-2]])
+    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ()))
+    if not a.size or not b.size:
+        return Scalar(0, dtype, shape)
+    a = a if len(a.shape) > 1 else operations.reshape(builder, a, (1, *a.shape))
+    b = b if len(b.shape) > 1 else operations.reshape(builder, b, (*b.shape, 1))
+    rank = len(b.shape)
+    b = movement.transpose(b, [*range(rank - 2), rank - 1, rank - 2])
+    integers = dtype == INT32 and a.dtype.itemsize == 1
+    if (
+        a.shape[-1] < SHORTEST_INNER
+        or not (dtypes.is_float(dtype) or integers)
+        or math.prod(b.shape[:-2]) > MOST_BATCHES
+    ):
+        result = _by_reduction(builder, a, b, batch, dtype)
+    elif math.prod(b.shape[:-2]) == 1:
+        result = rows_by_matrix(builder, a, operations.reshape(builder, b, (1, *b.shape[-2:])), dtype)
+    else:
+        a, b = (operations.broadcast(builder, x, (*batch, *x.shape[-2:])) for x in (a, b))
+        result = _planned(
+            builder, _stacked(builder, a, (-1, *a.shape[-2:])), _stacked(builder, b, (-1, *b.shape[-2:])), dtype
+        )
+    return operations.reshape(builder, result, shape)
+
+
+def rows_by_matrix(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Load:
+    """[..., K] by [1, N, K], as [rows, N]."""
+    return _planned(builder, _stacked(builder, a, (1, -1, a.shape[-1])), b, dtype)
+
+
+def _stacked(builder: Builder, expr: Expr, sizes: Sizes) -> Expr:
+    """`expr` as a stack of matrices. One of the sizes, -1, stands for the product of its leading axes."""
+    leading = math.prod(expr.shape[: len(expr.shape) - (2 - sizes.index(-1))])
+    shape = tuple(leading if size == -1 else size for size in sizes)
+    if expr.heavy and not isinstance(expr, Load):
+        dtype = operand_type(builder, expr)
+        expr = builder.realize(expr) if dtype == builder.storage_type(expr) else builder.copy(expr, dtype)
+    stack = movement.reshape(expr, shape) or movement.reshape(builder.copy(expr, operand_type(builder, expr)), shape)
+    assert stack is not None
+    return stack
+
+
+def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Load:
+    (batches, rows, inner), columns = a.shape, b.shape[1]
+    a_type, b_type = operand_type(builder, a), operand_type(builder, b)
+    floats, is_weight = dtypes.is_float(dtype), isinstance(b, Load) and b.buffer.source is not None
+    on_tensor_cores = chunk_of(a_type) > 1 and (is_weight or not floats or is_aligned(b, b_type))
+    pitch, raw = pitch_of(columns, a_type) if is_weight else columns, None
+    if on_tensor_cores:
+        inner = round_up(inner, chunk_of(a_type))
+        raw = _copied_operand(a, a_type)
+        a = a if raw else aligned(builder, a, a_type)
+    else:
+        a = _for_library(builder, a, a_type)
+    if is_weight:
+        assert isinstance(b, Load)
+        padded = repacked(b, "rows", b_type, (batches, pitch, inner), lambda values: values)
+    else:
+        padded = aligned(builder, b, b_type) if on_tensor_cores else _for_library(builder, b, b_type)
+
+    def library(first: Load, out: Load, bias: Load | None, residual: Load | None, activation: Activation) -> MatmulCall:
+        def stack(matrix: Load) -> Load:
+            step = matrix.strides[0]
+            return matrix.moved((batches, rows, matrix.shape[1]), (rows * step, step, 1), matrix.offset)
+
+        return MatmulCall(
+            a=first,
+            b=movement.narrow(padded, 1, 0, out.shape[1]),
+            out=stack(out),
+            bias=bias,
+            residual=residual and stack(residual),
+            activation=activation,
+            tf32=builder.context.tf32,
+        )
+
+    return Product(
+        operands=Operands(a, movement.narrow(padded, 1, 0, columns), 1, a_type, grouped=False, raw=raw),
+        rows=batches * rows,
+        columns=columns,
+        pitch=pitch,
+        sum_type=a_type if floats else dtype,
+        on_tensor_cores=on_tensor_cores,
+        library=library if a_type in (*HALVES, FLOAT32, FLOAT64) else None,
+        first=a,
+        has_gelu=True,
+    ).result(dtype)
+
+
+def _copied_operand(a: Expr, dtype: DType) -> Load | None:
+    """The one activation that a pointwise expression scales and shifts, if that is all it does."""
+    if not isinstance(a, Apply) or a.heavy or a.cost > 4 * operations.CHEAP:
+        return None
+    parts = walk(a)
+    views = [part for part in parts if isinstance(part, Load) and part.axes & 0b10]
+    simple = all(isinstance(part, Apply | Load | Scalar) for part in parts)
+    if not simple or len({(view.buffer, view.strides, view.offset) for view in views}) != 1:
+        return None
+    others = (part for part in parts if isinstance(part, Load) and part not in views)
+    return views[0] if is_aligned(views[0], dtype) and all(o.buffer is not views[0].buffer for o in others) else None
+
+
+def _for_library(builder: Builder, expr: Expr, dtype: DType) -> Load:
+    """Libraries read a matrix by rows or by columns."""
+    if isinstance(expr, Load) and not expr.pending and expr.buffer.dtype == dtype and expr.strides[0] >= 0:
+        for along, across in ((2, 1), (1, 2)):
+            if expr.strides[along] == 1 and (expr.shape[across] == 1 or expr.strides[across] >= expr.shape[along]):
+                return expr
+    return builder.copy(expr, dtype)
+
+
+def _by_reduction(builder: Builder, a: Expr, b: Expr, batch: Sizes, dtype: DType) -> Expr:
+    a, b = (operations.movable(builder, x, operations.CHEAP) for x in (a, b))
+    shape = (*batch, a.shape[-2], b.shape[-2], a.shape[-1])
+    a, b = (movement.broadcast(x, (*batch, *x.shape[-2:])) for x in (a, b))
+    axes = movement.identity(len(batch) + 2)
+    left, right = (
+        movement.remap(a, shape, [*axes[:-1], None, axes[-1]]),
+        movement.remap(b, shape, [*axes[:-2], None, *axes[-2:]]),
+    )
+    wide = FLOAT32 if dtype in HALVES else dtype
+    return cast(Reduce("add", Apply("multiply", wide, cast(left, wide), cast(right, wide)), 1, window=True), dtype)

@@ -1,0 +1,1 @@
+"""Traces operators into expressions over device buffers. Needs no GPU."""

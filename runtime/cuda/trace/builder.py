@@ -1,0 +1,128 @@
+"""Decides where expressions are stored, and collects the launches that write them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT8, DType
+from onnx_opt.runtime.cuda.codegen import loops
+from onnx_opt.runtime.cuda.codegen.emitter import NeedsMemoryError
+from onnx_opt.runtime.cuda.launches import Kernel, Launch, LibraryCall, Target
+from onnx_opt.runtime.cuda.trace import movement
+from onnx_opt.runtime.cuda.trace.expressions import HALVES, NIBBLES, Apply, Buffer, Expr, Load, signature, walk
+from onnx_opt.runtime.cuda.trace.sizes import Sizes, dense_strides
+from onnx_opt.runtime.cuda.trace.weights import Weights
+from onnx_opt.runtime.cuda.tuning import Tuner, Way
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all plans of a Session share."""
+
+    target: Target
+    tuner: Tuner
+    weights: Weights
+    narrow: DType | None
+    """The 16-bit type in which float32 activations and weights are stored, if any."""
+    tf32: bool
+
+
+@dataclass(frozen=True)
+class Step:
+    launch: Launch
+    nodes: tuple[str, ...]
+
+
+class Builder:
+    def __init__(self, context: Context) -> None:
+        self.context, self.quick = context, context.narrow is not None
+        self.steps: list[Step] = []
+        self.nodes: tuple[str, ...] = ()
+        """The nodes that the next launches are put down to."""
+
+    def add(self, launches: Sequence[Launch]) -> None:
+        self.steps += [Step(launch, self.nodes) for launch in launches]
+
+    def choose(self, problem: str, ways: Mapping[str, Way], last_resort: Way | None = None) -> None:
+        self.add(self.context.tuner.choose(problem, ways, last_resort))
+
+    def storage_type(self, expr: Expr) -> DType:
+        if isinstance(expr, Apply) and expr.function == "cast" and expr.dtype == FLOAT32:
+            if (source := expr.operands[0].dtype) in HALVES:
+                return source
+        if expr.dtype == FLOAT32 and expr.half and not expr.wide:
+            return self.context.narrow or FLOAT32
+        return INT8 if expr.dtype in NIBBLES else expr.dtype
+
+    def allocate(self, like: Expr, storage: DType | None = None, order: Sequence[int] | None = None) -> Load:
+        """A new dense buffer for such an expression, row-major unless `order` says otherwise."""
+        buffer = Buffer(self.storage_type(like) if storage is None else storage, like.size, wide=like.wide)
+        return Load(buffer, like.dtype, like.shape, dense_strides(like.shape, order))
+
+    def copy(self, expr: Expr, storage: DType | None = None, order: Sequence[int] | None = None) -> Load:
+        out = self.allocate(expr, storage, order)
+        self.write(expr, out)
+        return out
+
+    def realize(self, expr: Expr) -> Load:
+        """`expr` as a view of memory, laid out like its operands. It is computed at most once."""
+        found = movement.resolved(expr)
+        if isinstance(found, Load) and not found.pending:
+            return found
+        if product := pending_view(found):
+            buffer = Buffer(self.storage_type(found), product.buffer.size, wide=found.wide, owns_gaps=True)
+            expr.stored = self._written(found, Load(buffer, found.dtype, found.shape, product.strides))
+            return expr.stored
+        compact: Sizes = tuple(
+            size if found.axes >> axis & 1 else min(size, 1) for axis, size in enumerate(found.shape)
+        )
+        part = found if compact == found.shape else movement.remap(found, compact, movement.identity(len(compact)))
+        out = self.copy(part, self.storage_type(found), movement.memory_order(part))
+        expr.stored = out.moved(found.shape, out.strides, 0)
+        return expr.stored
+
+    def write(self, expr: Expr, out: Load) -> None:
+        if not out.size:
+            return
+        expr = movement.resolved(expr)
+        if product := pending_view(expr):
+            product.buffer.product.write(self, expr, out)
+            return
+        while True:
+            try:
+                self._write_loops(*loops.coalesced(expr, out))
+                return
+            except NeedsMemoryError as need:
+                self.realize(need.expr)
+
+    def loop_kernel(self, expr: Expr, out: Load) -> Kernel:
+        """The default kernel for an expression without products and long reductions."""
+        expr, out = loops.coalesced(expr, out)
+        return loops.map_kernel(expr, out, loops.tiles(expr, out, self.context.target)[0], quick=self.quick)
+
+    def _written(self, expr: Expr, out: Load) -> Load:
+        self.write(expr, out)
+        return out
+
+    def _write_loops(self, expr: Expr, out: Load) -> None:
+        if loops.long_reductions(expr):
+            self.add([loops.team_kernel(expr, out, self.context.target, quick=self.quick)])
+            return
+        tiles = loops.tiles(expr, out, self.context.target)
+
+        def way(tile: loops.Tile) -> list[Kernel | LibraryCall]:
+            return [loops.map_kernel(expr, out, tile, quick=self.quick)]
+
+        if len(tiles) == 1:
+            self.add([loops.map_kernel(expr, out, tiles[0], quick=self.quick)])
+        else:
+            self.choose(signature(expr) + signature(out), {repr(t): functools.partial(way, t) for t in tiles})
+
+
+def pending_view(expr: Expr) -> Load | None:
+    """How `expr` reads the product that is still to be computed, if it does."""
+    if not expr.pending:
+        return None
+    return next((part for part in walk(expr) if isinstance(part, Load) and part.pending), None)

@@ -1,0 +1,132 @@
+"""Host arrays as device buffers, which all plans of a Session share so that each is uploaded once."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Hashable
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from onnx_opt.rewriter.errors import UnsupportedError
+from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.rewriter.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, UINT8, Array, DType
+from onnx_opt.runtime.cuda.trace.expressions import (
+    DEVICE_TYPES,
+    LARGEST_HALF,
+    NIBBLES,
+    Buffer,
+    Expr,
+    Load,
+    Scalar,
+    UntraceableError,
+)
+from onnx_opt.runtime.cuda.trace.sizes import Sizes, dense_strides
+
+# Arrays up to this size are recognized by their contents, since tracing computes many of them afresh.
+_COMPARED_BYTES = 16 * 1024
+# Tables above this size are stored in the Session's 16-bit type; smaller ones keep their precision.
+_NARROWED_ELEMENTS = 64 * 1024
+_SHORT_AXIS = 4
+
+
+class Weights:
+    def __init__(self, narrow: DType | None) -> None:
+        self._narrow = narrow
+        self._buffers: weakref.WeakValueDictionary[Hashable, Buffer] = weakref.WeakValueDictionary()
+        self._of_the_model: set[Buffer] = set()
+
+    def lift(self, array: Array) -> Expr:
+        """An expression for the array. Nothing is copied or uploaded until a kernel reads it."""
+        if array.dtype not in DEVICE_TYPES and array.dtype not in NIBBLES:
+            raise UntraceableError(f"kernels have no type {array.dtype}")
+        if not array.size:
+            return Scalar(0, array.dtype, array.shape)
+        compact = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+        if compact.size == 1:
+            return Scalar(compact.item(), array.dtype, array.shape)
+        order = sorted(range(array.ndim), key=lambda axis: -abs(compact.strides[axis]))
+        small = compact.nbytes <= _COMPARED_BYTES
+        if (
+            small
+            and compact.shape[max(order, key=lambda axis: (compact.shape[axis] > 1, order.index(axis)))] <= _SHORT_AXIS
+        ):
+            order.sort(key=lambda axis: compact.shape[axis])  # a table is read along its long axis
+        laid_out = compact.transpose(order)
+        identity = laid_out.tobytes() if small else (laid_out.ctypes.data, laid_out.strides)
+        key = (identity, laid_out.shape, array.dtype)
+        if (buffer := self._buffers.get(key)) is None:
+            buffer = self._buffers[key] = self._new(laid_out)
+            if not small and not array.flags.writeable and compact.size == array.size:
+                self._of_the_model.add(buffer)
+        strides = dense_strides(compact.shape, order)
+        return Load(
+            buffer, array.dtype, array.shape, [s * (n > 1) for s, n in zip(strides, compact.shape, strict=True)]
+        )
+
+    def rearranged(self, weight: Load, name: Hashable, rearrange: Callable[[Array], Array]) -> Load:
+        """A new weight that is made once from another, and can be repacked in its turn."""
+        key = (name, weight.shape, weight.strides, weight.offset)
+        if key not in weight.buffer.rearranged:
+            elements = on_host(weight)
+            assert elements is not None
+            array = rearrange(elements)
+            weight.buffer.rearranged[key] = Load(self._new(array), array.dtype, array.shape, dense_strides(array.shape))
+        return weight.buffer.rearranged[key]
+
+    def _new(self, array: Array) -> Buffer:
+        source, stored = np.ascontiguousarray(array).reshape(-1), array.dtype
+        wide = stored == FLOAT32 and _largest(source) > LARGEST_HALF
+        if stored == FLOAT32 and self._narrow is not None and source.size > _NARROWED_ELEMENTS and not wide:
+            stored = self._narrow
+        elif stored == INT64 and _largest(source) < 2**31:
+            stored = INT32
+
+        def contents(keeps_address_taken: Array = array) -> Array:
+            return to_bytes(source.astype(stored, copy=False))
+
+        return Buffer(stored, source.size, contents, source, wide=wide)
+
+
+def on_host(expr: Expr) -> Array | None:
+    """The elements of an expression that is just a weight."""
+    if isinstance(expr, Scalar):
+        return np.broadcast_to(np.array(expr.value, expr.dtype), expr.shape)
+    if not isinstance(expr, Load) or (source := expr.buffer.source) is None:
+        return None
+    bits = source[expr.offset :].view(f"u{source.itemsize}")
+    return as_strided(bits, expr.shape, [s * source.itemsize for s in expr.strides], writeable=False).view(source.dtype)
+
+
+def repacked(weight: Load, name: Hashable, dtype: DType, shape: Sizes, pack: Callable[[Array], Array]) -> Load:
+    """The weight in another form, made once. `pack` gives its elements; zeros fill what it leaves of `shape`."""
+    key = (name, dtype, shape, weight.shape, weight.strides, weight.offset)
+    if key not in weight.buffer.repacked:
+        if dtype == FLOAT16 and weight.wide:
+            raise UnsupportedError('a weight exceeds the range of float16; use precision="bf16" or "fp32"')
+        elements = on_host(weight)
+        assert elements is not None
+
+        def contents() -> Array:
+            part, whole = pack(elements), np.zeros(shape, dtype)
+            whole[tuple(map(slice, part.shape))] = part.astype(dtype, copy=False)
+            return to_bytes(whole)
+
+        weight.buffer.repacked[key] = Buffer(dtype, math.prod(shape), contents)
+    return Load(weight.buffer.repacked[key], weight.dtype, shape, dense_strides(shape))
+
+
+def to_bytes(array: Array) -> Array:
+    data = array.reshape(-1).view(UINT8)
+    if array.dtype not in NIBBLES:
+        return data
+    pairs = np.pad(data & 15, (0, data.size % 2))
+    return np.asarray(pairs[::2] | pairs[1::2] << 4)
+
+
+def _largest(flat: Array) -> float:
+    largest = max(float(flat.max()), -float(flat.min()))
+    if dtypes.is_float(flat.dtype) and not math.isfinite(largest):
+        return float(np.abs(flat[np.isfinite(flat)]).max(initial=0))
+    return largest

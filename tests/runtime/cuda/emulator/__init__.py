@@ -1,0 +1,214 @@
+"""A stand-in for the GPU. Generated kernels are compiled with g++ and really run; library calls are NumPy."""
+
+import contextlib
+import ctypes
+import re
+import subprocess
+import tempfile
+import uuid
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from onnx_opt.rewriter.ops import activations, convolutions, special
+from onnx_opt.runtime.cuda.compiler import headers
+from onnx_opt.runtime.cuda.launches import Kernel, MatmulCall, Pointer, Target, byte_offset
+
+_FUNCTIONS = {}
+_FLAGS = "-std=c++17 -O1 -w -shared -fPIC -fno-gnu-unique -fwrapv -fno-strict-aliasing -U_FORTIFY_SOURCE -fsanitize=alignment"
+
+
+class DeviceArray(np.ndarray):
+    pass
+
+
+class Memory:
+    def __init__(self, size):
+        self._block = np.full(size + 256, 0xFF, np.uint8)  # reads of unwritten memory give NaN
+        self.bytes = self._block[-self._block.ctypes.data % 256 :][:size]
+        self.ptr, self.size = self._block.ctypes.data + -self._block.ctypes.data % 256, size
+
+
+class Namespace:
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+    def empty(self, shape, dtype=float):
+        return np.empty(shape, dtype).view(DeviceArray)
+
+    def erf(self, x):
+        return special.erf(np, np.asarray(x))
+
+    def integer_matmul(self, a, b):
+        return np.matmul(a.astype(np.int32), b.astype(np.int32))
+
+
+class Emulator:
+    """`prefer` says what tuning finds fastest: "library", "own", or any other word to seed an arbitrary choice."""
+
+    xp = Namespace()
+
+    def __init__(self, prefer="own"):
+        self.target, self.identity = Target(80, 2, 160 << 10), f"emulator {prefer}"
+        self.kernels = {}
+        self._prefer, self._fault = prefer, np.zeros(1, np.int32)
+
+    def working(self):
+        return contextlib.nullcontext()
+
+    def allocate(self, size):
+        return Memory(size)
+
+    def view(self, memory, offset, dtype, shape, strides):
+        steps = [stride * dtype.itemsize for stride in strides]
+        return DeviceArray(shape, dtype, memory.bytes, offset, steps) if all(shape) else DeviceArray(shape, dtype)
+
+    def holds(self, value):
+        return isinstance(value, DeviceArray)
+
+    def accept(self, value):
+        return value
+
+    def write(self, target, source):
+        assert (target.dtype, target.shape) == (source.dtype, source.shape)
+        target[...] = source
+
+    def read(self, arrays):
+        return [np.array(array) for array in arrays]
+
+    def upload(self, data):
+        memory = Memory(data.nbytes)
+        memory.bytes[:] = data
+        return memory
+
+    def synchronize(self):
+        pass
+
+    def finish(self, *, check_indices):
+        fault = check_indices and bool(self._fault[0])
+        self._fault[0] *= not check_indices
+        return fault
+
+    def load(self, kernels):
+        self.kernels |= {kernel.source: kernel for kernel in kernels}
+
+    def variants(self, call, count, start=0):
+        return [0] if start == 0 else []
+
+    def workspace(self, launch):
+        return 0
+
+    def action(self, launch, locate, workspace):
+        return _Action(self, launch, locate)
+
+    def capture(self, actions, after=None):
+        return _Replay(actions)
+
+    def microseconds(self, replay):
+        launches = [action.launch for action in replay.actions]
+        if self._prefer in ("own", "library"):
+            return 1 + (all(isinstance(launch, Kernel) for launch in launches) != (self._prefer == "own"))
+        return 1 + zlib.crc32("".join([self._prefer, *(getattr(each, "source", "") for each in launches)]).encode())
+
+    def peaks(self):
+        return 1e6, 1e8
+
+    def address(self, argument, locate):
+        if isinstance(argument, np.generic):
+            return argument.tobytes().ljust(8, b"\0")
+        address = (
+            locate(argument.buffer) + argument.offset if isinstance(argument, Pointer) else self._fault.ctypes.data
+        )
+        return address.to_bytes(8, "little")
+
+
+class Planner(Emulator):
+    """Plans for a GPU of an H100's size, and runs nothing."""
+
+    def __init__(self, capability=90, prefer="own"):
+        super().__init__(prefer)
+        self.target, self.identity = Target(capability, 132, (227 if capability == 90 else 99) << 10), str(uuid.uuid4())
+
+    def capture(self, actions, after=None):
+        return _Skipped(actions)
+
+
+class _Replay:
+    def __init__(self, actions):
+        self.actions = actions
+
+    def __call__(self):
+        _compile([action.launch for action in self.actions if isinstance(action.launch, Kernel)])
+        for action in self.actions:
+            action()
+
+
+class _Skipped(_Replay):
+    def __call__(self):
+        pass
+
+
+class _Action:
+    def __init__(self, device, launch, locate):
+        self._device, self.launch, self._locate = device, launch, locate
+
+    def __call__(self):
+        launch = self.launch
+        if isinstance(launch, Kernel):
+            arguments = b"".join(self._device.address(argument, self._locate) for argument in launch.arguments)
+            shape = np.array([*launch.grid, launch.threads, launch.shared_bytes], np.uint32)
+            _FUNCTIONS[launch.source](arguments, ctypes.c_void_p(shape.ctypes.data))
+            return
+        call = launch.call
+        a, b = (self._array(view).astype(np.float64) for view in (call.a, call.b))
+        if isinstance(call, MatmulCall):
+            y = a @ b.transpose(0, 2, 1)
+            y += self._array(call.bias)[: y.shape[2]].astype(np.float64) if call.bias else 0
+        else:
+            window = {"strides": call.strides, "dilations": call.dilations, "pads": call.before + call.after}
+            y = convolutions.conv(np, a, b, group=a.shape[1] // b.shape[1], **window)
+            y += self._array(call.bias).astype(np.float64) if call.bias else 0
+        y += self._array(call.residual).astype(np.float64) if call.residual else 0
+        if call.activation:
+            y = np.maximum(y, 0) if call.activation == "relu" else activations.gelu(np, y, approximate="tanh")
+        self._array(call.out)[...] = y
+
+    def _array(self, view):
+        dtype, start = view.buffer.dtype, self._locate(view.buffer) + byte_offset(view)
+        first = np.frombuffer((ctypes.c_char * dtype.itemsize).from_address(start), f"u{dtype.itemsize}")
+        return as_strided(first, view.shape, [stride * dtype.itemsize for stride in view.strides]).view(dtype)
+
+
+def _compile(kernels):
+    new = list({kernel.source: kernel for kernel in kernels if kernel.source not in _FUNCTIONS}.values())
+    if not new:
+        return
+    here = Path(__file__).parent
+    parts = ['#include "fibers.h"', "#define INDEX_BITS 32", '#include "product.cuh"', '#include "attention.cuh"']
+    for number, kernel in enumerate(new):
+        types = [
+            part.rpartition(" ")[0] for part in re.search(rf"{kernel.name}\((.*)\) {{", kernel.source)[1].split(", ")
+        ]
+        arguments = ", ".join(f"emulator::argument<{ctype}>({at})" for at, ctype in enumerate(types))
+        parts += [
+            f"namespace k{number} {{",
+            kernel.source.split("\n", 2)[2],
+            f"void go() {{ {kernel.name}({arguments}); }} }}",
+        ]
+        parts.append(
+            f'extern "C" void run{number}(const u64* arguments, const unsigned* shape) '
+            f"{{ emulator::arguments = arguments; emulator::launch(k{number}::go, shape); }}"
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in headers().items():
+            if name != "primitives.cuh":
+                Path(folder, name).write_text(text)
+        source, library = Path(folder, "kernels.cpp"), Path(folder, "kernels.so")
+        source.write_text("\n".join(parts))
+        command = ["g++", *_FLAGS.split(), "-fsanitize-undefined-trap-on-error", f"-I{here}", source, "-o", library]
+        built = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert built.returncode == 0, built.stderr[:3000]
+        loaded = ctypes.CDLL(library)
+    _FUNCTIONS.update({kernel.source: getattr(loaded, f"run{number}") for number, kernel in enumerate(new)})

@@ -1,0 +1,73 @@
+// CUDA on the host, for testing generated kernels without a GPU. Each thread of a block is a fiber.
+#pragma once
+
+#define KERNEL static void
+#define DEVICE inline
+#define DYNAMIC_SHARED(name) unsigned char* name = emulator::shared
+#define INFINITE __builtin_inff()
+#define __shared__ static
+#define __launch_bounds__(...)
+
+inline float from_f16(u16 bits) {
+  _Float16 value;
+  memcpy(&value, &bits, 2);
+  return value;
+}
+inline u32 to_f16_pair(float low, float high) {
+  const _Float16 pair[2] = {_Float16(low), _Float16(high)};
+  u32 bits;
+  memcpy(&bits, pair, 4);
+  return bits;
+}
+inline u32 to_bf16(float value) {
+  u32 bits;
+  memcpy(&bits, &value, 4);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+inline u32 to_bf16_pair(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+inline float quick_reciprocal(float x) { return 1 / x; }
+inline float quick_exp2(float x) { return exp2f(x); }
+inline void release_next_kernel() {}
+inline void await_previous_kernel() {}
+inline void __syncthreads() { emulator::wait(emulator::block, emulator::threads); }
+
+template <class T>
+T __shfl_xor_sync(u32, T value, int distance) {
+  return emulator::exchange(value)[threadIdx.x % 32 ^ distance];
+}
+
+inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - emulator::shared; }
+inline void copy_async(u32 target, const void* source, bool inside) {
+  if (target + 16 > emulator::shared_bytes || (inside && size_t(source) % 16)) abort();
+  inside ? memcpy(emulator::shared + target, source, 16) : memset(emulator::shared + target, 0, 16);
+}
+inline void copy_async_cached(u32 target, const void* source, bool inside) { copy_async(target, source, inside); }
+inline void commit_copies() {}
+template <int>
+void await_copies() {}
+
+template <bool TRANSPOSED = false>
+void load_matrices(u32 (&m)[4], u32 row) {
+  const u32* rows = emulator::exchange(row);
+  const int lane = threadIdx.x % 32;
+  const auto cell = [&](int matrix, int r, int c) -> u32 {
+    return reinterpret_cast<u16*>(emulator::shared + rows[8 * matrix + (TRANSPOSED ? c : r)])[TRANSPOSED ? r : c];
+  };
+  for (int i = 0; i < 4; ++i) m[i] = cell(i, lane / 4, lane % 4 * 2) | cell(i, lane / 4, lane % 4 * 2 + 1) << 16;
+}
+
+template <class A, class B, class C>
+void warp_mma(A*, B*, C* c, const u32 (&a)[4], u32 b0, u32 b1) {
+  struct Fragments { u32 a[4], b[2]; };
+  const Fragments* all = emulator::exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  const int lane = threadIdx.x % 32;
+  for (int cell = 0; cell < 4; ++cell)
+    for (int half = 0; half < 2; ++half)
+      for (int quad = 0; quad < 4; ++quad) {
+        auto* left = reinterpret_cast<const A*>(&all[lane / 4 * 4 + quad].a[cell / 2 + 2 * half]);
+        auto* right = reinterpret_cast<const B*>(&all[(lane % 4 * 2 + cell % 2) * 4 + quad].b[half]);
+        for (unsigned k = 0; k < 4 / sizeof(A); ++k) c[cell] += C(left[k]) * C(right[k]);
+      }
+}

@@ -1,0 +1,110 @@
+"""Small graphs that between them reach every kind of kernel.
+
+Each is `inputs | weights | nodes`. The last node's outputs are the graph's; weights without values are random.
+"""
+
+import re
+import zlib
+
+import numpy as np
+import onnx
+import onnx.parser
+
+PRODUCTS = {
+    "matmul": "float[2,70,72] x | float[72,96] w, float[96] b | t = MatMul(x, w) y = Add(t, b)",
+    "matmul-gelu": "float[130,136] x | float[136,64] w, float[64] b | t = Gemm(x, w, b) y = Gelu(t)",
+    "matmul-residual": "float[64,64] x, float[64,64] r | float[64,64] w, float[64] b"
+    "| q = Tanh(r) t = Gemm<transB=1>(x, w, b) u = Add(t, q) y = Relu(u)",
+    "matmul-long": "float[5,1600] x | float[1600,40] w | t = MatMul(x, w) y = Sigmoid(t)",
+    "matmul-wide": "float[140,256] x | float[256,512] w | y = MatMul(x, w)",
+    "matmul-awkward": "float[9,21] x | float[21,37] w, float[37] b, float[37,3] v"
+    "| t = Gemm(x, w, b) u = Relu(t) y = MatMul(u, v)",
+    "matmul-positions": "float[3,10,16] x | float[16,24] w, float[10,24] p | t = MatMul(x, w) y = Add(t, p)",
+    "matmul-batched": "float[2,3,20,16] x, float[2,3,24,16] k | | t = Transpose<perm=[0,1,3,2]>(k) y = MatMul(x, t)",
+    "matmul-broadcast": "float[2,1,9,12] x, float[3,12,10] k | | y = MatMul(x, k)",
+    "matmul-vectors": "float[16] x, float[2,16,9] k | float[9] w | t = MatMul(x, k) y = MatMul(t, w)",
+    "matmul-transposed-result": "float[2,24,16] x | float[16,8] w | t = MatMul(x, w) y = Transpose<perm=[0,2,1]>(t)",
+    "matmul-twice": "float[16,16] x | float[16,16] w, float[16,16] v"
+    "| a = MatMul(x, w) b = MatMul(x, v) s = Sigmoid(a) t = Mul(a, s) y = Mul(t, b)",
+    "matmul-integer": "uint8[2,33,50] x | int8[50,20] w, uint8 z = {3}, int8[20] v | y = MatMulInteger(x, w, z, v)",
+    "matmul-integer-batched": "int8[2,9,48] x, uint8[2,48,40] k | | y = MatMulInteger(x, k)",
+    "conv": "float[2,16,9,9] x | float[24,16,3,3] w, float[24] b | t = Conv<pads=[1,1,1,1]>(x, w, b) y = Relu(t)",
+    "conv-stem": "float[2,3,18,20] x | float[32,3,7,7] w, float[32] b"
+    "| t = Conv<pads=[3,3,3,3], strides=[2,2]>(x, w, b) u = Relu(t)"
+    "y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(u)",
+    "conv-residual": "float[1,8,8,8] x | float[16,8,1,1] a, float[16,16,3,3] w, float[16] b, float[8,16,1,1] c"
+    "| t = Conv(x, a) u = Conv<pads=[1,1,1,1]>(t, w, b) s = Add(u, t) r = Relu(s) y = Conv<strides=[2,2]>(r, c)",
+    "conv-uneven": "float[1,5,11,10] x | float[7,5,2,3] w | y = Conv<pads=[0,2,1,0], strides=[2,1], dilations=[1,2]>(x, w)",
+    "conv-grouped": "float[2,16,6,6] x | float[32,8,3,3] w, float[32] b | y = Conv<group=2, pads=[1,1,1,1]>(x, w, b)",
+    "conv-thin-groups": "float[1,12,6,6] x | float[12,4,3,3] w | y = Conv<group=3>(x, w)",
+    "conv-1d": 'float[2,8,30] x | float[16,8,3] w, float[16] b | t = Conv<auto_pad="SAME_UPPER">(x, w, b) y = Gelu(t)',
+    "conv-3d": "float[1,8,4,5,6] x | float[8,8,2,3,3] w | y = Conv<pads=[1,1,1,0,1,1]>(x, w)",
+    "conv-fed-weights": "float[1,6,7,7] x, float[10,6,3,3] w | | y = Conv(x, w)",
+    "conv-transposed": "float[1,8,5,6] x | float[8,6,4,3] w, float[12] b"
+    "| y = ConvTranspose<strides=[2,3], pads=[1,0,1,2], output_padding=[1,0], group=2>(x, w, b)",
+    "conv-integer": "uint8[2,3,10,10] x | int8[4,3,3,3] w, uint8 z = {201}, int8 v = {-7}"
+    "| y = ConvInteger<pads=[1,0,2,1]>(x, w, z, v)",
+    "conv-integer-grouped": "int8[1,32,6,6] x | uint8[12,16,3,3] w, int8 z = {5}, uint8 v = {9}"
+    "| y = ConvInteger<group=2, strides=[2,1]>(x, w, z, v)",
+    "conv-integer-depthwise": "uint8[1,8,6,6] x | uint8[16,1,3,3] w, uint8 z = {5} | y = ConvInteger<group=8>(x, w, z)",
+    "dense-block": "float[2,8,6,6] x | float[16,8,1,1] s, float[8,16,3,3] w, float[16,24,1,1] v, float[24,1,1] g,"
+    "float[24,1,1] h | a = Conv(x, s) b = Conv<pads=[1,1,1,1]>(a, w) c = Concat<axis=1>(a, b) m = Mul(c, g)"
+    "n = Add(m, h) r = Relu(n) d = Conv(r, v) e = Concat<axis=1>(a, b, d) y = AveragePool<kernel_shape=[2,2]>(e)",
+    "mobile-block": "float[2,8,8,8] x | float[16,8,1,1] e, float[16,1,3,3] d, float[16] b, float[16,16,1,1] s,"
+    "float[8,16,1,1] p | t = Conv(x, e) h = HardSwish(t) u = Conv<group=16, pads=[1,1,1,1]>(h, d, b) r = Relu(u)"
+    "g = GlobalAveragePool(r) k = Conv(g, s) q = HardSigmoid(k) m = Mul(r, q) y = Conv(m, p)",
+    "attention": "float[2,70,48] q, float[2,70,48] k, float[2,70,48] v, bool[2,1,70,70] m |"
+    "| y = Attention<q_num_heads=2, kv_num_heads=2>(q, k, v, m)",
+    "attention-causal": "float[1,4,150,64] q, float[1,2,150,64] k, float[1,2,150,32] v | | y = Attention<is_causal=1>(q, k, v)",
+    "attention-cache": "float[1,2,3,16] q, float[1,1,3,16] k, float[1,1,3,16] v, float[3,69] m, float[1,1,66,16] pk,"
+    "float[1,1,66,16] pv | | y, nk, nv = Attention<is_causal=1, softcap=2.0>(q, k, v, m, pk, pv)",
+}
+OTHERS = {
+    "pointwise": "float[3,5,8] x, float[5,1] r | float[8] b | t = Add(x, b) u = Mul(t, r) s = Sigmoid(u) y = Sub(s, x)",
+    "transposes": "float[3,5,7] x | int64[2] s = {5,21} | t = Transpose<perm=[1,2,0]>(x) u = Reshape(t, s) y = Abs(u)",
+    "layer-norm": "float[5,768] x, float[5,768] r | float[768] g, float[768] b | t = Add(x, r) y = LayerNormalization(t, g, b)",
+    "layer-norm-odd": "float[2,3,101] x | float[101] g | y = LayerNormalization(x, g)",
+    "rms-norm-long": "float[2,9001] x | float[9001] g | y = RMSNormalization(x, g)",
+    "softmax": "float[6,4096] x | | y = Softmax(x)",
+    "softmax-channels": "float[2,40,3,8] x | | y = LogSoftmax<axis=1>(x)",
+    "group-norm": "float[2,8,6,6] x | float[8] g, float[8] b | y = GroupNormalization<num_groups=2>(x, g, b)",
+    "instance-norm": "float[2,8,8,8] x | float[8,8,1,1] w, float[8] g, float[8] b | t = Conv(x, w) y = InstanceNormalization(t, g, b)",
+    "sum-columns": "float[700,24] x | int64[1] a = {0} | y = ReduceSum(x, a)",
+    "max-of-all": "float[3,200,100] x | | y = ReduceMax<keepdims=0>(x)",
+    "argmax": "int32[5,300] x | | y = ArgMax<axis=1>(x)",
+    "embedding": "bool[2,9] i | float[2,40] t, float[40] g | j = Cast<to=7>(i) e = Gather(t, j) y = LayerNormalization(e, g)",
+    "resize": 'float[1,3,6,5] x | float[4] s = {1,1,4,3.2} | y = Resize<mode="linear">(x, , s)',
+    "resize-cubic": 'float[1,2,12,12] x | float[4] s = {1,1,0.5,0.25} | y = Resize<mode="cubic", antialias=1>(x, , s)',
+    "concat-pad": "float[2,3,8] x, float[2,3,5] r | int64[6] p = {0,1,2,0,0,1}, float v = {7}"
+    "| n = Neg(r) c = Concat<axis=2>(x, n, x) y = Pad(c, p, v)",
+    "pools": "float[1,8,9,9] x | | t = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2]>(x)"
+    "y = MaxPool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(t)",
+    "integers": "int64[4,6] x | int64[6] d = {-3,2,5,-7,1,4} | q = Div(x, d) m = Mod(x, d) y = Mul(q, m)",
+    "quantize": "float[4,300] x | | y, scale, zero = DynamicQuantizeLinear(x)",
+}
+
+
+def build(text):
+    """The model and a feed."""
+    rng = np.random.default_rng(zlib.crc32(text.encode()))
+    inputs, weights, nodes = text.split("|")
+    declarations = re.findall(r"\w+(?:\[[\d,]*\])? \w+(?: = \{[^}]*\})?", weights)
+    given, random = [d for d in declarations if "=" in d], [d for d in declarations if "=" not in d]
+    outputs = re.findall(r"((?:\w+, )*\w+) = [A-Z]", nodes)[-1]
+    header = '<ir_version: 11, opset_import: ["": 23]>'
+    model = onnx.parser.parse_model(
+        f"{header} g ({', '.join([inputs, *random])}) => ({outputs}) <{', '.join(given)}> {{{nodes}}}"
+    )
+    feed = {info.name: _random(info, rng) for info in model.graph.input}
+    for _ in random:
+        name = model.graph.input.pop().name
+        model.graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(name), name))
+    return onnx.shape_inference.infer_shapes(model), feed
+
+
+def _random(info, rng):
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+    shape = [dim.dim_value or 3 for dim in info.type.tensor_type.shape.dim]
+    if dtype.kind == "f":
+        return rng.uniform(-1, 1, shape).astype(dtype)
+    return rng.random(shape) < 0.7 if dtype.kind == "b" else rng.integers(-128, 128, shape).astype(dtype)
