@@ -24,14 +24,19 @@ class ExpandFunctionOperators(Pass):
     def run(self, rw: Rewriter) -> None:
         for node in rw.nodes():
             operator = definition(node)
-            if operator is not None and not operator.unknown_attributes(node):
-                continue
-            schema = schema_of(node.domain, node.op, node.opset)
-            if schema is None or not node.attrs.keys() <= schema.attributes.keys():
-                continue
-            if function := _body(schema, node, rw.model):
-                _complete(function, schema)
-                splice(rw, node, *instantiate(function, node, rw.model.opsets))
+            if operator is None or operator.unknown_attributes(node):
+                expand(rw, node)
+
+
+def expand(rw: Rewriter, node: Node) -> bool:
+    """Replace the node by its schema's body, if there is one."""
+    schema = schema_of(node.domain, node.op, node.opset)
+    if schema is None or not node.attrs.keys() <= schema.attributes.keys():
+        return False
+    if function := _body(schema, node, rw.model):
+        _complete(function, schema)
+        splice(rw, node, *instantiate(function, node, rw.model.opsets))
+    return function is not None
 
 
 def _body(schema: Any, node: Node, model: Model) -> onnx.FunctionProto | None:

@@ -48,7 +48,7 @@ def declining(build: Callable[Concatenate[Rewriter, P], Any]) -> Callable[Concat
 def made_by(rw: Rewriter, tensor: Tensor, *ops: str) -> Node | None:
     """The tensor's producer, if it is one of these standard operators and rules may look through it."""
     node = tensor.producer
-    if node is None or not node.is_op(*ops) or node.opset < OLDEST_OPSET or node.name in rw.options.keep:
+    if node is None or not node.is_op(*ops) or node.opset < OLDEST_OPSET or rw.keeps(node):
         return None
     return node
 

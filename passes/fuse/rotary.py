@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from onnx_opt.passes.fuse.heads import PACKED, PLAIN, Order, cheapest, find_heads, unpack
 from onnx_opt.passes.fuse.matching import MismatchError, affine_step, declining, fused_type, made_by, refuse
 from onnx_opt.passes.fuse.sizes import OPSET, Sizes
-from onnx_opt.passes.fuse.views import RESHAPES, merged, selected_ranges, views
+from onnx_opt.passes.fuse.views import RESHAPES, merged, views
 from onnx_opt.rewriter import Constant, Node, Op, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Shape
@@ -31,9 +31,8 @@ class _Pairs:
 
 @dataclass(frozen=True)
 class _Rotation:
-    x: Tensor
-    shape: Shape
-    """That of the result. `x` has the same elements in the same order."""
+    parts: tuple[tuple[Tensor, range], ...]
+    """Tensors that hold the input, each with its columns there."""
     cos: Tensor
     sin: Tensor
     is_interleaved: bool
@@ -46,23 +45,42 @@ class _Rotation:
 def fuse_rotation(rw: Rewriter, node: Node) -> Tensor | None:
     """A rotation of whole heads, or of their first elements with the rest appended."""
     result = node.outputs[0]
-    if rotation := _read(rw, result):
-        user = result.only_user
-        if user and _with_rest(rw, rotation, user):
-            return None
-    elif node.op == "Concat" and (rotation := _read(rw, node.inputs[0])):
-        rotation = _with_rest(rw, rotation, node)
-    return _write(rw, rotation) if rotation else None
+    rotation = _read(rw, result) or _read_partial(rw, result)
+    if rotation is None:
+        return None
+    if (
+        (user := result.only_user)
+        and (larger := _read_partial(rw, user.outputs[0]))
+        and _input(rw, larger, user.outputs[0])
+    ):
+        return None
+    x = _input(rw, rotation, result)
+    return _write(rw, rotation, x, result.info.dims) if x else None
 
 
 def _read(rw: Rewriter, result: Tensor) -> _Rotation | None:
-    shape = result.shape
-    if not shape or len(shape) not in (3, 4) or not isinstance(size := shape[-1], int) or size % 2:
+    if (size := _head_size(result)) is None:
         return None
     if total := made_by(rw, result, "Add"):
-        return _read_whole(rw, total, shape, size)
+        return _read_whole(rw, total, result.info.dims, size)
     pairs = _joined(rw, result)
-    return _read_by_halves(rw, pairs, shape, size) if pairs else None
+    return _read_by_halves(rw, pairs, (*result.info.dims[:-1], size // 2)) if pairs else None
+
+
+def _read_partial(rw: Rewriter, result: Tensor) -> _Rotation | None:
+    concat, size = made_by(rw, result, "Concat"), _head_size(result)
+    if concat is None or size is None or concat.attrs["axis"] not in (-1, result.info.rank - 1):
+        return None
+    *rotated, rest = concat.inputs
+    rotation = _read(rw, rotated[0]) if len(rotated) == 1 else None
+    if len(rotated) == 2 and rotated[0].shape and rotated[0].shape == rotated[1].shape:
+        rotation = _read_by_halves(rw, _Pairs(rotated[0], rotated[1], False), rotated[0].shape)
+    return rotation and replace(rotation, parts=(*rotation.parts, (rest, range(rotation.size, size))))
+
+
+def _head_size(result: Tensor) -> int | None:
+    size = result.shape[-1] if result.shape and len(result.shape) in (3, 4) else None
+    return size if isinstance(size, int) and size and size % 2 == 0 else None
 
 
 def _read_whole(rw: Rewriter, total: Node, shape: Shape, size: int) -> _Rotation | None:
@@ -73,55 +91,42 @@ def _read_whole(rw: Rewriter, total: Node, shape: Shape, size: int) -> _Rotation
             negation = pairs and affine_step(rw, _unshaped(rw, pairs.first))
             if not (pairs and negation) or (negation.scale, negation.shift) != (-1, 0):
                 continue
-            if _splits_into(rw, x, shape, replace(pairs, first=pairs.second, second=negation.x)):
+            first, second = _halves(size, pairs.is_interleaved)
+            if _holds_columns(rw, pairs.second, x, shape, first) and _holds_columns(rw, negation.x, x, shape, second):
                 if not all(_is_paired(rw, table, size, pairs.is_interleaved) for table in (cos, sin)):
                     refuse("the two elements of a pair may have different angles")
-                return _Rotation(x, shape, cos, sin, pairs.is_interleaved, size)
+                return _Rotation(((x, range(size)),), cos, sin, pairs.is_interleaved, size)
     return None
 
 
-def _read_by_halves(rw: Rewriter, pairs: _Pairs, shape: Shape, size: int) -> _Rotation | None:
+def _read_by_halves(rw: Rewriter, pairs: _Pairs, half: Shape) -> _Rotation | None:
     """join(a * cos - b * sin, b * cos + a * sin)."""
     real, imaginary = made_by(rw, _unshaped(rw, pairs.first), "Sub"), made_by(rw, _unshaped(rw, pairs.second), "Add")
-    if real is None or imaginary is None:
+    if real is None or imaginary is None or real.outputs[0].shape != half or not isinstance(half[-1], int):
         return None
     terms = [{frozenset(product) for product in _products(rw, term)} for term in imaginary.inputs]
-    half = (*shape[:-1], size // 2)
     for (a, cos), (b, sin) in itertools.product(*(_products(rw, term) for term in real.inputs)):
         wanted = [{frozenset((b, cos))}, {frozenset((a, sin))}]
-        if terms not in (wanted, wanted[::-1]) or not a.shape == b.shape == real.outputs[0].shape == half:
-            continue
-        if any((table.shape or ())[-1:] != half[-1:] for table in (cos, sin)):
-            continue
-        for view in views(rw, a):
-            x = view.source
-            if dims.volume(x.info.dims) == dims.volume(shape) and _splits_into(
-                rw, x, shape, replace(pairs, first=a, second=b)
-            ):
-                return _Rotation(x, shape, cos, sin, pairs.is_interleaved, size)
+        has_shapes = a.shape == b.shape == half and all((table.shape or ())[-1:] == half[-1:] for table in (cos, sin))
+        if has_shapes and terms in (wanted, wanted[::-1]) and _share_a_source(rw, a, b):
+            first, second = _halves(2 * half[-1], pairs.is_interleaved)
+            return _Rotation(((a, first), (b, second)), cos, sin, pairs.is_interleaved, 2 * half[-1])
     return None
 
 
-def _with_rest(rw: Rewriter, rotation: _Rotation, concat: Node) -> _Rotation | None:
-    """The rotation of whole heads, if `concat` appends the elements that were not rotated."""
-    shape, last = concat.outputs[0].shape, len(rotation.shape) - 1
-    if (
-        not made_by(rw, concat.outputs[0], "Concat")
-        or len(concat.inputs) != 2
-        or concat.attrs["axis"] not in (-1, last)
-    ):
-        return None
-    parts = (rotation.x, concat.inputs[1])
-    head, rest = (made_by(rw, part, "Slice", "Split") for part in parts)
-    if not (shape and head and rest) or head.inputs[0] is not rest.inputs[0] or head.inputs[0].shape != shape:
-        return None
-    if not isinstance(size := shape[-1], int) or size % 2:
-        return None
-    is_cut = [selected_ranges(part) for part in parts] == [
-        {last: range(rotation.size)},
-        {last: range(rotation.size, size)},
-    ]
-    return replace(rotation, x=head.inputs[0], shape=shape) if is_cut else None
+def _share_a_source(rw: Rewriter, a: Tensor, b: Tensor) -> bool:
+    return not {view.source for view in views(rw, a)}.isdisjoint(view.source for view in views(rw, b))
+
+
+def _input(rw: Rewriter, rotation: _Rotation, result: Tensor) -> Tensor | None:
+    """A tensor whose elements, in the result's shape, are those that the parts hold."""
+    shape = result.info.dims
+    for view in reversed(list(views(rw, rotation.parts[0][0]))):
+        x = view.source
+        fits = dims.volume(x.info.dims) == dims.volume(shape)
+        if fits and all(_holds_columns(rw, part, x, shape, columns) for part, columns in rotation.parts):
+            return x
+    return None
 
 
 def _products(rw: Rewriter, tensor: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -146,20 +151,15 @@ def _joined(rw: Rewriter, tensor: Tensor) -> _Pairs | None:
     return _Pairs(first, second, block * 2 != tensor.shape[-1]) if block == 1 or block * 2 == tensor.shape[-1] else None
 
 
-def _splits_into(rw: Rewriter, x: Tensor, shape: Shape, pairs: _Pairs) -> bool:
-    """Whether joining the pairs gives `x`."""
-    found = [
-        {(view.source, view.runs, view.offset) for view in views(rw, part)} for part in (pairs.first, pairs.second)
-    ]
+def _holds_columns(rw: Rewriter, part: Tensor, x: Tensor, shape: Shape, columns: range) -> bool:
+    """Whether `part` is these columns of `x`, taken in this shape."""
+    found = {(view.source, view.runs, view.offset) for view in views(rw, part)}
     for view in views(rw, x):
-        axes = view.axes(shape)
-        if axes is None or len(axes[-1]) != 1:
-            continue
-        size, stride = axes[-1][0]
-        step, distance = (2 * stride, stride) if pairs.is_interleaved else (stride, size // 2 * stride)
-        runs = merged([*axes[:-1], [(size // 2, step)]])
-        if (view.source, runs, view.offset) in found[0] and (view.source, runs, view.offset + distance) in found[1]:
-            return True
+        if (axes := view.axes(shape)) and len(axes[-1]) == 1:
+            stride = axes[-1][0][1]
+            runs = merged([*axes[:-1], [(len(columns), stride * columns.step)]])
+            if (view.source, runs, view.offset + stride * columns.start) in found:
+                return True
     return False
 
 
@@ -196,24 +196,22 @@ def _same_columns(rw: Rewriter, table: Tensor) -> Tensor | None:
     return None if steps and not (isinstance(steps, Constant) and (steps.values > 0).all()) else node.inputs[0]
 
 
-def _halves(size: int, is_interleaved: bool) -> tuple[slice, slice]:
-    return (
-        (slice(0, size, 2), slice(1, size, 2)) if is_interleaved else (slice(0, size // 2, 1), slice(size // 2, size))
-    )
+def _halves(size: int, is_interleaved: bool) -> tuple[range, range]:
+    return (range(0, size, 2), range(1, size, 2)) if is_interleaved else (range(size // 2), range(size // 2, size))
 
 
-def _write(rw: Rewriter, rotation: _Rotation) -> Tensor:
-    fused_type(rotation.x)
+def _write(rw: Rewriter, rotation: _Rotation, x: Tensor, result_shape: Shape) -> Tensor:
+    fused_type(x)
     if not rw.can_use(OPSET):
         refuse(f"needs opset {OPSET}")
-    stored, order = _padded(rotation.shape), _order(rotation)
+    stored, order = _padded(result_shape), _order(rotation, _padded(result_shape))
     shape = tuple(stored[axis] for axis in order)
-    ways = [way for way in find_heads(rw, rotation.x, shape, order) if way.shape == shape]
+    ways = [way for way in find_heads(rw, x, shape, order) if way.shape == shape]
     packed = cheapest(ways, packed=True)
     way = packed or cheapest(ways, packed=False)
     if way is None:
         refuse("the layout of the heads is unknown")
-    sizes = Sizes(rw, [way.view.source, rotation.x])
+    sizes = Sizes(rw, [way.view.source, x])
     result = rw.op(
         "RotaryEmbedding",
         way.emit(rw, sizes, packed is not None),
@@ -225,14 +223,14 @@ def _write(rw: Rewriter, rotation: _Rotation) -> Tensor:
     )
     if packed:
         result = unpack(rw, result, shape[1], shape[3])
-    return sizes.reshape(result if order == PLAIN else rw.op("Transpose", result, perm=list(order)), rotation.shape)
+    return sizes.reshape(result if order == PLAIN else rw.op("Transpose", result, perm=list(order)), result_shape)
 
 
-def _order(rotation: _Rotation) -> Order:
+def _order(rotation: _Rotation, stored: Shape) -> Order:
     """Heads are on the axis along which the angles stay the same."""
     tables = [_padded(table.info.dims) for table in (rotation.cos, rotation.sin)]
     for order in (PLAIN, PACKED):
-        if all(table[order[1]] == 1 for table in tables) and isinstance(_padded(rotation.shape)[order[1]], int):
+        if all(table[order[1]] == 1 for table in tables) and isinstance(stored[order[1]], int):
             return order
     raise MismatchError("each head has angles of its own, or the number of heads is unknown")
 

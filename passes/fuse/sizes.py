@@ -33,13 +33,13 @@ class Sizes:
         unreadable = [axis for axis in symbolic if target[axis] not in self._axes]
         if len(symbolic) == 1 or unreadable:
             target[(unreadable or symbolic)[0]] = -1
-        return self._rw.op("Reshape", x, self._vector(target), opset=OPSET)
+        return self._rw.op("Reshape", x, self.vector(target), opset=OPSET)
 
     def expand(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         """Broadcast `x` with a shape."""
-        return self._rw.op("Expand", x, self._vector(shape), opset=OPSET)
+        return self._rw.op("Expand", x, self.vector(shape), opset=OPSET)
 
-    def _vector(self, shape: Sequence[Dim]) -> Tensor:
+    def vector(self, shape: Sequence[Dim]) -> Tensor:
         if dims.is_static(shape):
             return self._rw.constant([size for size in shape if isinstance(size, int)])
         return self._rw.op("Concat", *map(self._size, shape), axis=0, opset=OPSET)

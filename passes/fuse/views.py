@@ -86,7 +86,7 @@ def views(rw: Rewriter, tensor: Tensor, *, scaled: bool = False) -> Iterator[Vie
             yield view
 
 
-def selected_ranges(result: Tensor) -> dict[int, range] | None:
+def _selected_ranges(result: Tensor) -> dict[int, range] | None:
     """By axis, what a Slice, Split or Gather takes, if it takes constant, ascending ranges from axes of known size."""
     node = result.producer
     assert node is not None
@@ -143,7 +143,7 @@ def _follow(view: View, result: Tensor) -> View | None:
                 return None
             repeated.append([(copies, 0), *axis])
         return replace(view, runs=merged(repeated))
-    if (ranges := selected_ranges(result)) is None:
+    if (ranges := _selected_ranges(result)) is None:
         return None
     offset = view.offset
     for index, part in ranges.items():

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
 
 import onnx
 
+from onnx_opt.passes.expansion import expand
 from onnx_opt.passes.opset.adapter import CannotConvertError, require
 from onnx_opt.passes.opset.downgrades import DOWNGRADES
 from onnx_opt.passes.opset.upgrades import UPGRADES
+from onnx_opt.passes.simplify.inlining import FunctionKey, called_operators, splice
 from onnx_opt.rewriter import Model, Node, Pass, Rewriter, Tensor
 from onnx_opt.rewriter.errors import InputError, UnsupportedError
 from onnx_opt.rewriter.io.attributes import default_attribute, same_meaning, schema_of
 from onnx_opt.rewriter.io.reader import instantiate
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.node import standard_as_empty
-from onnx_opt.rewriter.literals import lift_constant_nodes
+from onnx_opt.rewriter.literals import lift_constant_node
 from onnx_opt.rewriter.passes import OLDEST_OPSET
 
 OLDEST_TARGET = 11
 NEWEST_OPSET = 29
 """The last opset whose changes the adapters cover."""
-
-FunctionKey = tuple[str, str, str]
 
 
 class ConvertOpset(Pass):
@@ -42,7 +41,9 @@ class ConvertOpset(Pass):
         self._check_range(model)
         _convert_functions(rw, self.opset)
         for node in rw.nodes():
-            if not node.domain and node.opset != self.opset and not model.function_of(node):
+            if node.is_op("Constant") and len(node.attrs) == 1 and not rw.keeps(node):
+                lift_constant_node(rw, node)
+            elif not node.domain and not model.function_of(node):
                 self._convert(rw, node)
         model.opsets[""] = self.opset
         for graph in (model.graph, *model.graph.subgraphs(recursive=True)):
@@ -88,7 +89,8 @@ def _step_down(rw: Rewriter, node: Node) -> None:
         return
     older = schema_of("", node.op, node.opset - 1)
     if older is None:
-        raise CannotConvertError(f"the operator does not exist before opset {node.opset}")
+        require(expand(rw, node), f"the operator does not exist before opset {node.opset}")
+        return
     for name in [name for name in node.attrs if name not in older.attributes]:
         default = default_attribute("", node.op, node.opset, name)
         require(node.attrs.pop(name) == default, f"its attribute {name} does not exist before opset {node.opset}")
@@ -129,13 +131,13 @@ def _convert_functions(rw: Rewriter, opset: int) -> None:
     """Relabel the local functions that need no other change. The rest are inlined: adapters need types and values."""
     functions = rw.model.functions
     inlined = {key for key, function in functions.items() if not _holds_in(function, opset)}
-    while callers := {key for key in functions.keys() - inlined if inlined & _callees(functions[key])}:
+    while callers := {
+        key for key in functions.keys() - inlined if inlined & set(called_operators(functions[key].node))
+    }:
         inlined |= callers
     for _ in range(len(inlined)):
         if not _inline_calls(rw, inlined):
             break
-    if inlined:
-        lift_constant_nodes(rw)
     rw.model.functions = {key: _relabelled(body, opset) for key, body in functions.items() if key not in inlined}
 
 
@@ -147,31 +149,16 @@ def _inline_calls(rw: Rewriter, keys: set[FunctionKey]) -> bool:
             nodes, results = instantiate(function, call, rw.model.opsets)
             for entry in function.opset_import:
                 rw.model.opsets.setdefault(standard_as_empty(entry.domain), entry.version)
-            rw.insert(nodes)
-            for old, new in zip(list(call.outputs), results, strict=False):
-                if old.is_used:
-                    rw.replace(old, new)
+            splice(rw, call, nodes, results)
     return found
 
 
 def _holds_in(function: onnx.FunctionProto, opset: int) -> bool:
     source = next((entry.version for entry in function.opset_import if not standard_as_empty(entry.domain)), opset)
-    ops = {node.op_type for node in _walk(function.node) if not standard_as_empty(node.domain)}
+    ops = {op for domain, op, _ in called_operators(function.node) if not domain}
     if source > opset:
         return all(same_meaning("", op, source, opset) for op in ops)
     return not any(op in ops and source < changed <= opset for op, changed in UPGRADES)
-
-
-def _callees(function: onnx.FunctionProto) -> set[FunctionKey]:
-    return {(standard_as_empty(node.domain), node.op_type, node.overload) for node in _walk(function.node)}
-
-
-def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            for graph in (attribute.g, *attribute.graphs):
-                yield from _walk(graph.node)
 
 
 def _relabelled(function: onnx.FunctionProto, opset: int) -> onnx.FunctionProto:

@@ -17,7 +17,7 @@ from onnx_opt.passes.opset.adapter import (
     set_inputs,
 )
 from onnx_opt.passes.opset.upgrades import HAMMING_BEFORE_29, check_mask_length, check_saturation
-from onnx_opt.rewriter import Node, Rewriter
+from onnx_opt.rewriter import Node, Rewriter, Tensor
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.patterns import attribute
 
@@ -157,6 +157,26 @@ def _one_scale(rw: Rewriter, node: Node) -> None:
 @DOWNGRADES.add("GroupNormalization", 21)
 def _group_normalization(rw: Rewriter, node: Node) -> None:
     raise CannotConvertError("a scale for each channel does not exist yet")
+
+
+@DOWNGRADES.add("LayerNormalization", 17)
+def _layer_normalization(rw: Rewriter, node: Node) -> None:
+    """The schema's own body takes the variance as a difference of moments, which cancels when the mean is large."""
+    x, scale, bias = node.inputs[0], node.inputs[1], node.input(2)
+    if x.dtype is None or any(tensor.is_used for tensor in node.outputs[1:]):
+        return
+    rank, wide = known_rank(x), dtypes.FLOAT64 if x.dtype == dtypes.FLOAT64 else dtypes.FLOAT32
+    axes = list(range(attribute(node, "axis") % rank, rank))
+    y = x if x.dtype == wide else rw.op("Cast", x, to=dtypes.to_onnx(wide))
+    y = rw.op("Sub", y, _mean(rw, y, axes))
+    variance = rw.op("Add", _mean(rw, rw.op("Mul", y, y), axes), np.array(attribute(node, "epsilon"), wide))
+    y = rw.op("Div", y, rw.op("Sqrt", variance))
+    y = rw.op("Mul", y if x.dtype == wide else rw.op("Cast", y, to=dtypes.to_onnx(x.dtype)), scale)
+    rw.replace(node.outputs[0], rw.op("Add", y, bias) if bias else y)
+
+
+def _mean(rw: Rewriter, x: Tensor, axes: list[int]) -> Tensor:
+    return rw.op("ReduceMean", x, axes, opset=18)
 
 
 @DOWNGRADES.add("Mod", 28)

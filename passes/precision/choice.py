@@ -27,7 +27,7 @@ class Choice:
             if node.is_op(*TYPE_BLIND) or not any(t.dtype == FLOAT32 for t in (*node.inputs, *node.outputs)):
                 continue
             signature = narrow_signature(node, dtype, for_runtime=rw.options.for_runtime)
-            if node.name in rw.options.keep:
+            if rw.keeps(node):
                 rw.decline("the node is to be kept")
             elif signature is None:
                 rw.decline(f"the operator needs float32, or has no {dtype} in opset {node.opset}")

@@ -151,5 +151,5 @@ def _floats(graph: Graph) -> list[tuple[int, Tensor]]:
 def _remove_empty_casts(rw: Rewriter) -> None:
     for node in rw.nodes():
         is_empty = node.is_op("Cast") and node.inputs[0].dtype == dtypes.from_onnx(node.attrs["to"])
-        if is_empty and node.name not in rw.options.keep:
+        if is_empty and not rw.keeps(node):
             rw.replace(node.outputs[0], node.inputs[0])

@@ -30,7 +30,7 @@ def masking_nodes(rw: Rewriter) -> set[Node]:
     """The nodes at which a huge negative input only masks a softmax, so that a smaller one does as well."""
     found: set[Node] = set()
     for node in reversed(list(rw.model.graph.walk())):
-        if node.name in rw.options.keep:
+        if rw.keeps(node):
             continue
         if node.is_op(*_KEEP_SIGN) or (node.is_op("Mul") and any(map(_is_indicator, node.inputs))):
             result = node.outputs[0]

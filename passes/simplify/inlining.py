@@ -99,12 +99,12 @@ def _prefix_names(nodes: Sequence[Node], prefix: str) -> None:
             tensor.name = tensor.name and f"{prefix}/{tensor.name}"
 
 
-def _operators(nodes: Iterable[onnx.NodeProto]) -> Iterator[FunctionKey]:
+def called_operators(nodes: Iterable[onnx.NodeProto]) -> Iterator[FunctionKey]:
     for node in nodes:
         yield standard_as_empty(node.domain), node.op_type, node.overload
         for attribute in node.attribute:
             for graph in (attribute.g, *attribute.graphs):
-                yield from _operators(graph.node)
+                yield from called_operators(graph.node)
 
 
 def _expansion(model: Model, key: FunctionKey, sizes: dict[FunctionKey, int], depth: int) -> int:
@@ -114,7 +114,7 @@ def _expansion(model: Model, key: FunctionKey, sizes: dict[FunctionKey, int], de
     if key not in sizes:
         sizes[key] = LARGEST_EXPANSION + 1  # what a recursive call finds
         if depth < DEEPEST_CALL:
-            body = _operators(model.functions[key].node)
+            body = called_operators(model.functions[key].node)
             sizes[key] = sum(_expansion(model, inner, sizes, depth + 1) for inner in body)
     return sizes[key]
 
@@ -126,7 +126,7 @@ def _drop_uncalled(rw: Rewriter) -> None:
     while pending:
         if (key := pending.pop()) in functions and key not in called:
             called.add(key)
-            pending += _operators(functions[key].node)
+            pending += called_operators(functions[key].node)
     rw.changes += len(functions) - len(called)
     rw.model.functions = {key: function for key, function in functions.items() if key in called}
 

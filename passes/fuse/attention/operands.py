@@ -89,20 +89,27 @@ def _caches(rw: Rewriter, attention: Attention, key: Heads, value: Heads) -> tup
     if first is second or first.inputs[1].info.dims[2] != second.inputs[1].info.dims[2]:
         return ()
     needed = [attention.query.tensor, *first.inputs, *second.inputs, *(step.tensor for step in attention.steps)]
-    return () if _may_reach(rw, [cache.outputs[0] for cache in caches], needed) else tuple(caches)
+    readers = [user for cache in caches for user in cache.outputs[0].outputs if not is_size_reader(rw, user)]
+    return () if _may_reach(rw, readers, needed) or {*first.outputs, *second.outputs} & {*needed} else tuple(caches)
 
 
-def _may_reach(rw: Rewriter, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> bool:
-    """Whether a target is computed from a source other than through the node being visited."""
-    pending, seen = list(sources), {rw.node}
+def is_size_reader(rw: Rewriter, node: Node) -> bool:
+    """Whether this reader of a cache can be made to read the sizes of its two parts instead."""
+    result, cache = node.outputs[0], node.inputs[0].producer
+    if node.graph is not rw.graph or not made_by(rw, result, "Shape") or result.info.value is None or cache is None:
+        return False
+    past, new = (part.info.dims for part in cache.inputs)
+    return {*result.info.elements} <= {*past, *new, past[2] + new[2]}
+
+
+def _may_reach(rw: Rewriter, nodes: Sequence[Node], targets: Sequence[Tensor]) -> bool:
+    """Whether a target is computed from one of the nodes other than through the node being visited."""
+    pending, seen = list(nodes), {rw.node}
     while pending:
-        tensor = pending.pop()
-        if tensor in targets:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        if node.graph is not rw.graph or len(seen) > _MOST_READERS or any(t in targets for t in node.outputs):
             return True
-        for user in tensor.outputs:
-            if user not in seen:
-                seen.add(user)
-                if user.graph is not rw.graph or len(seen) > _MOST_READERS:
-                    return True
-                pending += user.outputs
+        pending += [user for tensor in node.outputs for user in tensor.outputs]
     return False

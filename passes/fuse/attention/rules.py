@@ -6,7 +6,7 @@ import functools
 import math
 
 from onnx_opt.passes.fuse.attention.masks import Geometry, Mask
-from onnx_opt.passes.fuse.attention.operands import Operands, choose_operands
+from onnx_opt.passes.fuse.attention.operands import Operands, choose_operands, is_size_reader
 from onnx_opt.passes.fuse.attention.positions import Positions
 from onnx_opt.passes.fuse.attention.products import PRODUCTS, values_and_order
 from onnx_opt.passes.fuse.attention.reading import (
@@ -105,7 +105,7 @@ class _Writer:
         if len(wanted) != 4 or wanted[1] != geometry.heads:
             result = sizes.reshape(result, wanted)
         for cache, present in zip(operands.caches, presents, strict=True):
-            rw.replace(cache.outputs[0], present)
+            _replace_cache(rw, cache, present)
         return rw.op("Transpose", result, perm=order) if order else result
 
     def _shared_mask(
@@ -117,6 +117,14 @@ class _Writer:
         if key not in self._masks or not self._masks[key].is_used:
             self._masks[key] = mask.emit(sizes, is_spelled_out=attention.is_spelled_out)
         return self._masks[key]
+
+
+def _replace_cache(rw: Rewriter, cache: Node, present: Tensor) -> None:
+    """The mask may need the cache's length, which must then not come from the node's own output."""
+    sizes = Sizes(rw, cache.inputs)
+    for read in [user.outputs[0] for user in cache.outputs[0].outputs if is_size_reader(rw, user)]:
+        rw.replace(read, sizes.vector(read.info.elements))
+    rw.replace(cache.outputs[0], present)
 
 
 def _geometry(attention: Attention, operands: Operands) -> Geometry:
