@@ -149,7 +149,7 @@ class Rewriter:
         dying, pending = {self.node}, list(self.node.inputs)
         while pending and len(dying) < _COUNTED_NODES:
             node = pending.pop().producer
-            if node and node not in dying and all(_dies(tensor, dying, replacements) for tensor in node.outputs):
+            if node and node not in dying and self._is_unneeded(node, dying, replacements):
                 dying.add(node)
                 pending += node.inputs
         return len(dying) - len(self._created)
@@ -165,10 +165,16 @@ class Rewriter:
         pending, self._orphans = [*self._orphans, *self._created], []
         while pending:
             node = pending.pop()
-            if node.graph is not None and all(_dies(t, (), sparing) for t in node.outputs) and not self.keeps(node):
+            if node.graph is not None and self._is_unneeded(node, (), sparing):
                 pending += [tensor.producer for tensor in node.reads() if tensor.producer]
                 node.detach()
         self._created = [node for node in self._created if node.graph is not None]
+
+    def _is_unneeded(self, node: Node, dying: Container[Node], spared: Sequence[Tensor]) -> bool:
+        for tensor in node.outputs:
+            if tensor.is_output or tensor in spared or any(user not in dying for user in tensor.outputs):
+                return False
+        return not self.keeps(node)
 
     def _sweep(self, graph: Graph) -> Iterator[Node]:
         done, pending = [], [(node, 0) for node in reversed(graph.nodes)]
@@ -243,10 +249,6 @@ class Rewriter:
         if operand is None:
             return Variable.empty()
         return operand if isinstance(operand, Tensor) else self.constant(operand)
-
-
-def _dies(tensor: Tensor, dying: Container[Node], spared: Sequence[Tensor]) -> bool:
-    return not tensor.is_output and tensor not in spared and all(user in dying for user in tensor.outputs)
 
 
 def _feeds(node: Node, tensor: Tensor, among: set[Node]) -> bool:

@@ -32,6 +32,8 @@ class SimplifyShapeValues(Pass):
                 scopes[rw.graph] = _Available(rw)
             available = scopes[rw.graph]
             if node.is_op("Shape"):
+                if rw.keeps(node):
+                    continue  # it stays even if an earlier tensor has its sizes, so it gets no new readers
                 available.add(node.inputs[0])  # it may come from an outer graph
             key = _key(node.outputs[0]) if len(node.outputs) == 1 else None
             if key is None or not _improve(rw, node, key, available):

@@ -60,12 +60,16 @@ class Sym:
         return self._hash
 
     def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
         terms = dict(self.terms)
         for monomial, coefficient in _terms(other).items():
             terms[monomial] = terms.get(monomial, 0) + coefficient
         return _polynomial(terms)
 
     def __mul__(self, other: Dim) -> Dim:
+        if other == 1:
+            return self
         terms: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
             monomial = tuple(sorted(left + right))
@@ -284,6 +288,8 @@ def _symmetric(kind: Kind, args: Iterable[Dim], span: Bounds) -> Dim:
 
 
 def _floordiv(a: Dim, b: Dim) -> Dim:
+    if b == 1:
+        return a
     if (quotient := exact_quotient(a, b)) is not None:
         return quotient
     if isinstance(b, Sym):
