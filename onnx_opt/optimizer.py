@@ -141,7 +141,7 @@ def plan(
         else:
             chosen.append(as_pass(each))
     if precision is not None:
-        from onnx_opt.passes.precision import ConvertPrecision
+        from onnx_opt.passes.precision import ConvertPrecision  # brings in the runtime
 
         chosen.append(ConvertPrecision(precision, keep_io_types=keep_io_types, samples=samples))
     return [each for each in chosen if each not in skipped]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -14,6 +16,7 @@ import typer
 from onnx_opt.cli import bench, inspect, optimize, passes, quantize, run, verify
 from onnx_opt.cli.terminal import ExitCode, note
 
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 _COMMANDS = (
     optimize.optimize,
     quantize.quantize,
@@ -66,6 +69,10 @@ def main() -> None:
     """Run the command line. A failure becomes one line on standard error, unless ONNX_OPT_DEBUG is set."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # A graph is many small objects that live to the end: searching them for garbage often, or at exit, is wasted.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     # As an exception, a request to stop lets a half-written file be removed.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -80,6 +87,7 @@ def main() -> None:
         sys.exit(code)
     finally:
         signal.signal(signal.SIGTERM, previous)
+        gc.set_threshold(*thresholds)
 
 
 def _show_warning(message: Warning | str, *_: Any) -> None:
