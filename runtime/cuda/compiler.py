@@ -65,4 +65,4 @@ class Compiler:
         status, *results = function(*arguments)
         if status:
             raise UnsupportedError(f"NVRTC failed with {status!r}; reinstall onnx-opt's CUDA extra")
-        return results
+        return list(results)

@@ -190,7 +190,7 @@ class Gpu:
             _functions[self._index, kernel.source] = function
 
     def variants(self, call: LibraryCall, count: int, start: int = 0) -> list[int]:
-        return self._library(call).variants(call, count, start)
+        return list(self._library(call).variants(call, count, start))
 
     def workspace(self, launch: Launch) -> int:
         return 0 if isinstance(launch, Kernel) else self._library(launch.call).workspace(launch.call, launch.variant)

@@ -108,7 +108,7 @@ class LibraryLaunch:
     @property
     def name(self) -> str:
         library = "cublaslt" if isinstance(self.call, MatmulCall) else "cudnn"
-        parts = (library, self.call.bias and "bias", self.call.residual and "residual", self.call.activation)
+        parts = (library, "bias" * bool(self.call.bias), "residual" * bool(self.call.residual), self.call.activation)
         return "_".join(filter(None, parts))
 
     @property

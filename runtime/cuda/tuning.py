@@ -18,7 +18,7 @@ _REPEATS = 4
 
 
 class Tuner:
-    """While `exploring`, problems that have no record are set aside for `run_trials`, after which the plan is made again."""
+    """While `exploring`, problems without a record are set aside for `run_trials`; the plan is then made again."""
 
     def __init__(self, device: Device) -> None:
         self.exploring = False

@@ -20,6 +20,8 @@ CHUNK_BYTES, _STAGE_BYTES, _STEP_BYTES = 16, 128, 32
 _OWNED_COLUMNS, _COLUMN_GROUP = 8, 32
 _PTX_TYPES = {"i8": "s8"}
 _CANDIDATES = 4
+# Weights up to this size are read through L1. All blocks reading the same few lines would queue at L2.
+_CACHED_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True)
@@ -157,31 +159,37 @@ class _Writer:
     def _write_copies(self) -> None:
         code, operands, tiling = self._code, self._operands, self._tiling
         row_shape, inner_shape = operands.a.shape[1 : 1 + operands.row_rank], operands.a.shape[1 + operands.row_rank :]
-        rows = [
-            code.split(self._clamped(self._top, f"P::copied_row({turn})", operands.rows, tiling.rows)[0], row_shape)
+        places = [
+            self._clamped(self._top, f"P::copied_row({turn})", operands.rows, tiling.rows)
             for turn in range(tiling.rows * 8 // self._threads)
         ]
+        rows = [code.split(row, row_shape) for row, _ in places]
         columns = [
-            self._clamped(self._left, f"P::copied_column({turn})", self._columns, tiling.columns)[0]
+            self._clamped(self._left, f"P::copied_column({turn})", self._columns, tiling.columns)
             for turn in range(tiling.columns * 8 // self._threads)
         ]
         with code.block("const auto copy_a = [&](int tile, u32 stage) {", "};"):
             inner, inside = self._inner_point(inner_shape)
             for turn, row in enumerate(rows):
-                source, guard = code.address(operands.raw or operands.a, [self._batch, *row, *inner], inside)
-                code.line(
-                    f"copy_async{'_cached' * operands.overlapping}(stage + P::copied_offset({turn}), {source}, {guard});"
+                source, guard = code.address(
+                    operands.raw or operands.a, [self._batch, *row, *inner], both(inside, places[turn][1])
                 )
+                self._copy(turn, source, guard, cached=operands.overlapping)
         with code.block("const auto copy_b = [&](int tile, u32 stage) {", "};"):
             inner, inside = self._inner_point((self._inner,))
-            for turn, column in enumerate(columns):
-                source, guard = code.address(operands.b, [self._batch, Index.of(column), *inner], inside)
-                code.line(f"copy_async(stage + P::copied_offset({turn}), {source}, {guard});")
+            for turn, (column, exists) in enumerate(columns):
+                source, guard = code.address(operands.b, [self._batch, Index.of(column), *inner], both(inside, exists))
+                self._copy(
+                    turn, source, guard, cached=typical(operands.b.size) * operands.a_type.itemsize <= _CACHED_BYTES
+                )
         with code.block("const auto prepare_a = [&](int tile, u8* stage) {", "};"):
             if operands.raw:
                 inner, inside = self._inner_point(inner_shape)
                 for turn, row in enumerate(rows):
                     self._write_prologue(operands.raw, turn, [self._batch, *row, *inner], inside)
+
+    def _copy(self, turn: int, source: str, guard: str, *, cached: bool) -> None:
+        self._code.line(f"copy_async{'_cached' * cached}(stage + P::copied_offset({turn}), {source}, {guard});")
 
     def _inner_point(self, shape: tuple[int, ...]) -> tuple[list[Index], str]:
         code, chunks = self._code, self._inner // self._chunk

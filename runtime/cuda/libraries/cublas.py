@@ -83,7 +83,7 @@ class _Problem:
         self.layouts = [self._layout(view) for view in operands]
         self.set("TRANSA", np.int32(_is_by_rows(call.b)))
         self.set("TRANSB", np.int32(not _is_by_rows(call.a)))
-        epilogue = "_".join(filter(None, (call.activation.upper(), call.bias and "BIAS"))) or "DEFAULT"
+        epilogue = "_".join(filter(None, (call.activation.upper(), "BIAS" * bool(call.bias)))) or "DEFAULT"
         self.set("EPILOGUE", np.uint32(cublasLt.Epilogue[epilogue]))
         if call.bias:
             self.set("BIAS_POINTER", np.uint64(alignment(call.bias)))  # the heuristics look at its alignment

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -41,7 +42,7 @@ def attend(builder: Builder, scoring: Scoring, operands: Sequence[Expr], masks: 
         return [_kernel(views, out, score, past, warps)] if fitting else []
 
     problem = repr(([signature(each) for each in (*views, score)], past is None))
-    builder.choose(problem, {f"{warps} warps": lambda warps=warps: way(warps) for warps in (4, 8, 2)})  # type: ignore[misc]
+    builder.choose(problem, {f"{warps} warps": functools.partial(way, warps) for warps in (4, 8, 2)})
     return out
 
 

@@ -51,7 +51,7 @@ def _match(root: Expr, activations: dict[str, Activation]) -> Epilogue | None:
         limit = total.operands[-1]
         if total.function == "maximum" and not (isinstance(limit, Scalar) and limit.value == 0):
             return None
-        total, activation = total.operands[0], activations[total.function]
+        activation, total = activations[total.function], total.operands[0]
     terms = _terms(total)
     views = [term for term in terms if isinstance(term, Load)]
     products, others = [view for view in views if view.pending], [view for view in views if not view.pending]

@@ -84,11 +84,12 @@ def convolve_transposed(builder: Builder, x: Expr, w: Load, groups: int, undone:
 
     def by_phase(values: Array) -> Array:
         spread = np.zeros((*values.shape[:2], *(t * s for t, s in zip(taps, strides, strict=True))), values.dtype)
-        spread[(..., *(slice(0, span, gap) for span, gap in zip(undone.spans, undone.dilations, strict=True)))] = values
+        cells = (slice(0, span, gap) for span, gap in zip(undone.spans, undone.dilations, strict=True))
+        spread[(slice(None), slice(None), *cells)] = values
         split = spread.reshape(
             groups, -1, values.shape[1], *(n for pair in zip(taps, strides, strict=True) for n in pair)
         )
-        flipped = np.flip(split, range(3, split.ndim, 2))
+        flipped = np.flip(split, tuple(range(3, split.ndim, 2)))
         ordered = flipped.transpose(0, *range(4, split.ndim, 2), 2, 1, *range(3, split.ndim, 2))
         return ordered.reshape(-1, values.shape[0] // groups, *taps)
 

@@ -49,9 +49,9 @@ class Builder:
         self.add(self.context.tuner.choose(problem, ways, last_resort))
 
     def storage_type(self, expr: Expr) -> DType:
-        if isinstance(expr, Apply) and expr.function == "cast" and expr.dtype == FLOAT32:
-            if (source := expr.operands[0].dtype) in HALVES:
-                return source
+        widens = isinstance(expr, Apply) and expr.function == "cast" and expr.dtype == FLOAT32
+        if widens and (source := expr.children()[0].dtype) in HALVES:
+            return source
         if expr.dtype == FLOAT32 and expr.half and not expr.wide:
             return self.context.narrow or FLOAT32
         return INT8 if expr.dtype in NIBBLES else expr.dtype

@@ -245,7 +245,7 @@ class Reduce(Expr):
 
 def walk(root: Expr) -> list[Expr]:
     """Every part that is still to be computed, each once."""
-    found, pending = {}, [root]
+    found, pending = dict[Expr, None](), [root]
     while pending:
         expr = pending.pop()
         if (expr := expr.stored or expr) not in found:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
-from onnx_opt.runtime.cuda.trace.expressions import Apply, Expr, Gather, Iota, Load, Scalar, Strided
+from onnx_opt.runtime.cuda.trace.expressions import Apply, Expr, Gather, Iota, Load, Reduce, Scalar, Strided
 from onnx_opt.runtime.cuda.trace.sizes import Sizes
 
 E = TypeVar("E", bound=Expr)
@@ -34,6 +35,12 @@ def remap(expr: Expr, shape: Sizes, sources: Sequence[Source], starts: Sequence[
     """`expr` in a new shape. `starts` is the old index of the first element."""
 
     def leaf(part: Expr) -> Expr:
+        if isinstance(part, Reduce) and part.window:
+            cells = identity(len(part.source.shape))[len(part.shape) :]
+            source = remap(
+                part.source, (*shape, *part.reduced), [*sources, *cells], [*starts, *[0] * len(cells)] if starts else ()
+            )
+            return Reduce(part.function, source, len(cells), window=True)
         if not isinstance(part, Strided):
             return Gather(part, shape, coordinates(shape, sources, starts or [0] * len(part.shape)))
         strides = [part.strides[source[0]] * source[1] if source else 0 for source in sources]
@@ -102,7 +109,7 @@ def merge(expr: E, groups: Sequence[Sequence[int]]) -> E | None:
         if not isinstance(part, Strided):
             raise _UnmergeableError
         for group in groups:
-            if any(part.strides[a] != part.strides[b] * part.shape[b] for a, b in zip(group, group[1:], strict=False)):
+            if any(part.strides[a] != part.strides[b] * part.shape[b] for a, b in itertools.pairwise(group)):
                 raise _UnmergeableError
         return part.moved(shape, [part.strides[group[-1]] if group else 0 for group in groups], part.offset)
 

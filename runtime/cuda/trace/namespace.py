@@ -182,7 +182,7 @@ class Tracer:
     def fused_attention(self, scoring: Scoring, q: Value, k: Value, v: Value) -> Traced | None:
         operands, masks = [self.lift(each) for each in (q, k, v)], [self.lift(mask) for mask in scoring.masks]
         result = attention.attend(self.builder, scoring, operands, masks)
-        return result and Traced(self, result)
+        return None if result is None else Traced(self, result)
 
     def _first_of(self, x: Value, best: Value, axis: int) -> Value:
         axis = normalize_axis_index(axis, x.ndim)
@@ -202,7 +202,7 @@ class Tracer:
 
 
 def _axes(x: Value, axis: Axes) -> tuple[int, ...]:
-    return normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)  # type: ignore[arg-type]
+    return normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
 
 
 def _kind(value: Value) -> Any:

@@ -119,7 +119,7 @@ def reduce(builder: Builder, function: Any, expr: Expr, axes: Sequence[int]) -> 
 
 def take(builder: Builder, source: Expr, shape: Sizes, coordinates: Sequence[Expr], given: Sequence[int]) -> Expr:
     """Read `source` at coordinates of one shape. Those of the `given` axes come from the model."""
-    if not source.size and math.prod(shape):
+    if not source.size and 0 not in shape:
         raise IndexError("there is no element to take")
     places, checked = list(coordinates), []
     for axis in given:

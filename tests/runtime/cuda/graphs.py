@@ -34,7 +34,8 @@ PRODUCTS = {
     "y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(u)",
     "conv-residual": "float[1,8,8,8] x | float[16,8,1,1] a, float[16,16,3,3] w, float[16] b, float[8,16,1,1] c"
     "| t = Conv(x, a) u = Conv<pads=[1,1,1,1]>(t, w, b) s = Add(u, t) r = Relu(s) y = Conv<strides=[2,2]>(r, c)",
-    "conv-uneven": "float[1,5,11,10] x | float[7,5,2,3] w | y = Conv<pads=[0,2,1,0], strides=[2,1], dilations=[1,2]>(x, w)",
+    "conv-uneven": "float[1,5,11,10] x | float[7,5,2,3] w"
+    "| y = Conv<pads=[0,2,1,0], strides=[2,1], dilations=[1,2]>(x, w)",
     "conv-grouped": "float[2,16,6,6] x | float[32,8,3,3] w, float[32] b | y = Conv<group=2, pads=[1,1,1,1]>(x, w, b)",
     "conv-thin-groups": "float[1,12,6,6] x | float[12,4,3,3] w | y = Conv<group=3>(x, w)",
     "conv-1d": 'float[2,8,30] x | float[16,8,3] w, float[16] b | t = Conv<auto_pad="SAME_UPPER">(x, w, b) y = Gelu(t)',
@@ -55,24 +56,28 @@ PRODUCTS = {
     "g = GlobalAveragePool(r) k = Conv(g, s) q = HardSigmoid(k) m = Mul(r, q) y = Conv(m, p)",
     "attention": "float[2,70,48] q, float[2,70,48] k, float[2,70,48] v, bool[2,1,70,70] m |"
     "| y = Attention<q_num_heads=2, kv_num_heads=2>(q, k, v, m)",
-    "attention-causal": "float[1,4,150,64] q, float[1,2,150,64] k, float[1,2,150,32] v | | y = Attention<is_causal=1>(q, k, v)",
+    "attention-causal": "float[1,4,150,64] q, float[1,2,150,64] k, float[1,2,150,32] v |"
+    "| y = Attention<is_causal=1>(q, k, v)",
     "attention-cache": "float[1,2,3,16] q, float[1,1,3,16] k, float[1,1,3,16] v, float[3,69] m, float[1,1,66,16] pk,"
     "float[1,1,66,16] pv | | y, nk, nv = Attention<is_causal=1, softcap=2.0>(q, k, v, m, pk, pv)",
 }
 OTHERS = {
     "pointwise": "float[3,5,8] x, float[5,1] r | float[8] b | t = Add(x, b) u = Mul(t, r) s = Sigmoid(u) y = Sub(s, x)",
     "transposes": "float[3,5,7] x | int64[2] s = {5,21} | t = Transpose<perm=[1,2,0]>(x) u = Reshape(t, s) y = Abs(u)",
-    "layer-norm": "float[5,768] x, float[5,768] r | float[768] g, float[768] b | t = Add(x, r) y = LayerNormalization(t, g, b)",
+    "layer-norm": "float[5,768] x, float[5,768] r | float[768] g, float[768] b"
+    "| t = Add(x, r) y = LayerNormalization(t, g, b)",
     "layer-norm-odd": "float[2,3,101] x | float[101] g | y = LayerNormalization(x, g)",
     "rms-norm-long": "float[2,9001] x | float[9001] g | y = RMSNormalization(x, g)",
     "softmax": "float[6,4096] x | | y = Softmax(x)",
     "softmax-channels": "float[2,40,3,8] x | | y = LogSoftmax<axis=1>(x)",
     "group-norm": "float[2,8,6,6] x | float[8] g, float[8] b | y = GroupNormalization<num_groups=2>(x, g, b)",
-    "instance-norm": "float[2,8,8,8] x | float[8,8,1,1] w, float[8] g, float[8] b | t = Conv(x, w) y = InstanceNormalization(t, g, b)",
+    "instance-norm": "float[2,8,8,8] x | float[8,8,1,1] w, float[8] g, float[8] b"
+    "| t = Conv(x, w) y = InstanceNormalization(t, g, b)",
     "sum-columns": "float[700,24] x | int64[1] a = {0} | y = ReduceSum(x, a)",
     "max-of-all": "float[3,200,100] x | | y = ReduceMax<keepdims=0>(x)",
     "argmax": "int32[5,300] x | | y = ArgMax<axis=1>(x)",
-    "embedding": "bool[2,9] i | float[2,40] t, float[40] g | j = Cast<to=7>(i) e = Gather(t, j) y = LayerNormalization(e, g)",
+    "embedding": "bool[2,9] i | float[2,40] t, float[40] g"
+    "| j = Cast<to=7>(i) e = Gather(t, j) y = LayerNormalization(e, g)",
     "resize": 'float[1,3,6,5] x | float[4] s = {1,1,4,3.2} | y = Resize<mode="linear">(x, , s)',
     "resize-cubic": 'float[1,2,12,12] x | float[4] s = {1,1,0.5,0.25} | y = Resize<mode="cubic", antialias=1>(x, , s)',
     "concat-pad": "float[2,3,8] x, float[2,3,5] r | int64[6] p = {0,1,2,0,0,1}, float v = {7}"

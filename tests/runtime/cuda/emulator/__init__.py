@@ -17,7 +17,8 @@ from onnx_opt.runtime.cuda.compiler import headers
 from onnx_opt.runtime.cuda.launches import Kernel, MatmulCall, Pointer, Target, byte_offset
 
 _FUNCTIONS = {}
-_FLAGS = "-std=c++17 -O1 -w -shared -fPIC -fno-gnu-unique -fwrapv -fno-strict-aliasing -U_FORTIFY_SOURCE -fsanitize=alignment"
+_FLAGS = "-std=c++17 -O1 -w -shared -fPIC -fno-gnu-unique -fwrapv -fno-strict-aliasing -U_FORTIFY_SOURCE"
+_FLAGS += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"
 
 
 class DeviceArray(np.ndarray):
@@ -207,7 +208,7 @@ def _compile(kernels):
                 Path(folder, name).write_text(text)
         source, library = Path(folder, "kernels.cpp"), Path(folder, "kernels.so")
         source.write_text("\n".join(parts))
-        command = ["g++", *_FLAGS.split(), "-fsanitize-undefined-trap-on-error", f"-I{here}", source, "-o", library]
+        command = ["g++", *_FLAGS.split(), f"-I{here}", source, "-o", library]
         built = subprocess.run(command, capture_output=True, text=True, check=False)
         assert built.returncode == 0, built.stderr[:3000]
         loaded = ctypes.CDLL(library)
