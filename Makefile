@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format clean
+.PHONY: demo test test-install lint format clean
 
 demo: .venv/installed
 	mkdir -p build
@@ -11,7 +11,10 @@ demo: .venv/installed
 	$(BIN)/onnx-opt run build/sample/optimized.onnx --inputs build/sample/inputs_0.npz
 
 test: lint
-	$(BIN)/pytest -n auto
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8
+
+test-install:
+	PYTHON=$(PYTHON) .ci/test-install
 
 lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
