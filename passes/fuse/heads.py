@@ -91,8 +91,9 @@ def find_heads(
 
 
 def cheapest(ways: Sequence[Heads], packed: bool) -> Heads | None:
+    """The way that adds the fewest nodes for those that it bypasses."""
     usable = [way for way in ways if (way.width if packed else way.is_whole)]
-    return min(usable, key=lambda way: way.cost(packed), default=None)
+    return min(usable, key=lambda way: (way.cost(packed) - way.view.steps, way.cost(packed)), default=None)
 
 
 def unpack(rw: Rewriter, packed: Tensor, heads: Dim, size: Dim) -> Tensor:

@@ -28,6 +28,8 @@ class View:
     runs: tuple[Run, ...]
     offset: Dim = 0
     scale: float = 1.0
+    steps: int = 0
+    """How many nodes lie between the source and the tensor."""
 
     def axes(self, shape: Sequence[Dim]) -> Axes | None:
         """The runs of each axis when the elements have this shape, if the axes do not cut across runs."""
@@ -79,7 +81,7 @@ def views(rw: Rewriter, tensor: Tensor, *, scaled: bool = False) -> Iterator[Vie
         source, scale = chain.pop()
         if source.shape is None:
             continue
-        view: View | None = View(source, merged([[(dims.volume(source.shape), 1)]]), 0, scale)
+        view: View | None = View(source, merged([[(dims.volume(source.shape), 1)]]), 0, scale, len(chain))
         for result, _ in reversed(chain):
             view = view and _follow(view, result)
         if view:

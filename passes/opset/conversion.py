@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 
 import onnx
 
@@ -23,10 +24,28 @@ from onnx_opt.rewriter.passes import OLDEST_OPSET
 OLDEST_TARGET = 11
 NEWEST_OPSET = 29
 """The last opset whose changes the adapters cover."""
+# Opset 22 only added bfloat16 to these, but ONNX Runtime (1.32) has no kernels for that version and refuses the model.
+_UNRUNNABLE_FROM = 22
+_UNRUNNABLE = frozenset(
+    {
+        "GlobalLpPool",
+        "MaxRoiPool",
+        "Multinomial",
+        "RoiAlign",
+        "RandomNormal",
+        "RandomNormalLike",
+        "RandomUniform",
+        "RandomUniformLike",
+        "Bernoulli",
+    }
+)
 
 
 class ConvertOpset(Pass):
-    """Convert the model to version `opset` of the standard operators, or raise UnsupportedError."""
+    """Convert the model to version `opset` of the standard operators, or raise UnsupportedError.
+
+    A model that ONNX Runtime could no longer load from opset 22 on is taken only to 21, with a warning.
+    """
 
     name = "convert-opset"
     description = "Convert the model to another version of the standard operators."
@@ -39,15 +58,16 @@ class ConvertOpset(Pass):
         if model.opset == self.opset:
             return
         self._check_range(model)
-        _convert_functions(rw, self.opset)
+        target = self._runnable_target(model)
+        _convert_functions(rw, target)
         for node in rw.nodes():
             if node.is_op("Constant") and len(node.attrs) == 1 and not rw.keeps(node):
                 lift_constant_node(rw, node)
             elif not node.domain and not model.function_of(node):
-                self._convert(rw, node)
-        model.opsets[""] = self.opset
+                _convert(rw, node, target)
+        model.opsets[""] = target
         for graph in (model.graph, *model.graph.subgraphs(recursive=True)):
-            graph.opset = self.opset
+            graph.opset = target
         _raise_ir_version(model)
         rw.changes += 1
 
@@ -61,19 +81,32 @@ class ConvertOpset(Pass):
                 "keep the model's opset, or export it again"
             )
 
-    def _convert(self, rw: Rewriter, node: Node) -> None:
-        source, label = node.opset, node.label
-        try:
-            require(schema_of("", node.op, source), f"opset {source} has no such operator")
-            while node.opset != self.opset and any(tensor.is_used for tensor in node.outputs):
-                (_step_up if node.opset < self.opset else _step_down)(rw, node)
-            if node.opset == self.opset and not same_meaning("", node.op, source, self.opset):
-                _check_signature(node)
-        except CannotConvertError as reason:
-            raise UnsupportedError(
-                f"{label} cannot be converted from opset {source} to {self.opset}: {reason}; "
-                "choose another opset, or keep the model's"
-            ) from None
+    def _runnable_target(self, model: Model) -> int:
+        ops = {node.op for node in model.graph.walk() if not node.domain}
+        ops |= {op for body in model.functions.values() for domain, op, _ in called_operators(body.node) if not domain}
+        if not (model.opset < _UNRUNNABLE_FROM <= self.opset and ops & _UNRUNNABLE):
+            return self.opset
+        warnings.warn(
+            f"converting to opset {_UNRUNNABLE_FROM - 1} instead of {self.opset}: "
+            f"ONNX Runtime cannot run {min(ops & _UNRUNNABLE)} in later ones",
+            stacklevel=2,
+        )
+        return _UNRUNNABLE_FROM - 1
+
+
+def _convert(rw: Rewriter, node: Node, target: int) -> None:
+    source, label = node.opset, node.label
+    try:
+        require(schema_of("", node.op, source), f"opset {source} has no such operator")
+        while node.opset != target and any(tensor.is_used for tensor in node.outputs):
+            (_step_up if node.opset < target else _step_down)(rw, node)
+        if node.opset == target and not same_meaning("", node.op, source, target):
+            _check_signature(node)
+    except CannotConvertError as reason:
+        raise UnsupportedError(
+            f"{label} cannot be converted from opset {source} to {target}: {reason}; "
+            "choose another opset, or keep the model's"
+        ) from None
 
 
 def _step_up(rw: Rewriter, node: Node) -> None:

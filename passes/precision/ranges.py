@@ -44,6 +44,8 @@ _BOUNDED = frozenset(
 )
 PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Attention", "LSTM", "GRU", "RNN")
 _SCALINGS = ("Mul", "Div")
+# The inputs after these many are bounds, masks or statistics, which do not make the result large.
+_DATA_INPUTS = {"Clip": 1, "Attention": 3, "BatchNormalization": 3}
 
 
 class Risk(enum.IntEnum):
@@ -125,8 +127,7 @@ class Ranges:
         if node.is_op("Cast") and not operands:
             return Risk.SUSPECT if _may_not_fit(node.inputs[0]) else Risk.NONE
         risks = [self._risk(tensor, node) for tensor in operands]
-        if node.is_op("Clip", "Attention"):  # neither a bound nor a mask makes the result large
-            risks = risks[: 1 if node.op == "Clip" else 3]
+        risks = risks[: _DATA_INPUTS.get(node.op)]
         if Risk.HUGE in risks and not (node.is_op("Div") and risks[-1] == Risk.HUGE):
             return Risk.HUGE
         if node.is_op(*_GROWING, "Range") or squares(node):

@@ -33,7 +33,7 @@ _ALWAYS_WIDE = frozenset(
     }
 )
 # Inputs that are positions or rates, and have a type of their own.
-_WIDE_INPUTS = {"Resize": 1, "GridSample": 1, "Dropout": 1, "Pow": 1}
+_WIDE_INPUTS = {"Resize": 1, "GridSample": 1, "Dropout": 1}
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,15 @@ class Signature:
 
 def narrow_signature(node: Node, dtype: DType, *, for_runtime: bool) -> Signature | None:
     """None if the node cannot work in `dtype`. The built-in runtime takes bfloat16 wherever ONNX takes float16."""
-    if node.domain or node.op in _ALWAYS_WIDE or any(t.name and t.dtype is None for t in (*node.inputs, *node.outputs)):
+    tensors = (*node.inputs, *node.outputs, *(tensor for branch in node.subgraphs() for tensor in branch.outputs))
+    if node.domain or node.op in _ALWAYS_WIDE or any(tensor.name and tensor.dtype is None for tensor in tensors):
         return None
     formals = _narrow_formals(node.op, node.opset, dtypes.FLOAT16 if for_runtime else dtype)
     if formals is None:
         return None
     inputs, outputs = (
-        {index: each[min(index, len(each) - 1)] for index, tensor in enumerate(tensors) if tensor.dtype == FLOAT32}
-        for tensors, each in zip((node.inputs, node.outputs), formals, strict=True)
+        {index: each[min(index, len(each) - 1)] for index, tensor in enumerate(side) if tensor.dtype == FLOAT32}
+        for side, each in zip((node.inputs, node.outputs), formals, strict=True)
     )
     inputs.pop(_WIDE_INPUTS.get(node.op, -1), None)
     if for_runtime and node.op == "Attention":

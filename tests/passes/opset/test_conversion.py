@@ -115,6 +115,11 @@ def test_a_change_of_meaning_is_refused(opset, target, body, weights, reason):
         optimize(onnx.parser.parse_model(model(opset, body, weights)), passes=[ConvertOpset(target)])
 
 
+def test_conversion_stops_with_a_warning_where_onnxruntime_would_refuse_the_model():
+    with pytest.warns(UserWarning, match="opset 21 instead of 23: .* RandomNormalLike"):
+        assert check(ConvertOpset(23), model(15, "y = RandomNormalLike<seed=1.0>(x)")).opset == 21
+
+
 def test_subgraphs_are_converted():
     check(
         ConvertOpset(23),
