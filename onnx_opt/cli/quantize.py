@@ -104,7 +104,9 @@ def _decibels(value: float | None) -> str:
 
 
 def _facts(report: QuantizationReport) -> list[tuple[str, str]]:
-    measured = f"{_decibels(report.sqnr_db)} on {report.check_feeds} feed(s)"
+    measured = (
+        f"{_decibels(report.sqnr_db)} on {report.check_feeds or 'a made-up'} feed{'s' * (report.check_feeds > 1)}"
+    )
     return [
         ("Scheme", f"{report.scheme} for {report.target}"),
         ("Output SQNR", "not measured" if report.sqnr_db is None else measured),

@@ -2,64 +2,79 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from onnx_opt.passes.quantize.layers import Kind, find_layers
 from onnx_opt.passes.quantize.padding import padding_masks, without_padding
 from onnx_opt.passes.quantize.planning import decibels
 from onnx_opt.quantization.feeds import NamedFeed
 from onnx_opt.quantization.runner import Runner
 from onnx_opt.rewriter import Model
-from onnx_opt.rewriter.errors import InputError
+from onnx_opt.rewriter.errors import InputError, UnsupportedError
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import Array
-from onnx_opt.rewriter.ops import definition
+from onnx_opt.verification.chance import with_same_seeds
+from onnx_opt.verification.feeds import generate_feeds
+
+_SHORTEST_WAVEFORM, _FRAME = 4096, 512
 
 
 class Judge:
-    """Holds the float model's results. It compares the float outputs that are the same on every run."""
+    """Holds the float model's float outputs for some feeds. Given none, it tries to make one up."""
 
     def __init__(self, model: Model, feeds: Sequence[NamedFeed], device: str) -> None:
-        self._feeds, self._device = list(feeds), device
-        self._names = [tensor.name for tensor in model.graph.outputs]
-        self._expected: list[dict[int, Array]] = []
-        run = Runner(model, device) if feeds else None
-        random = any((operator := definition(node)) and operator.random for node in model.graph.walk())
-        for feed in feeds:
-            assert run is not None
-            outputs = _run(run, feed)
-            again = _run(run, feed) if random else outputs
-            self._expected.append(
-                {
-                    position: y
-                    for position, (y, repeat) in enumerate(zip(outputs, again, strict=True))
-                    if _is_real(y) and (y is repeat or np.array_equal(y, repeat, equal_nan=True))
-                }
-            )
-
-    @property
-    def can_compare(self) -> bool:
-        return any(self._expected)
+        self._device, self._names = device, [tensor.name for tensor in model.graph.outputs]
+        self._cases: list[tuple[NamedFeed, dict[int, Array]]] = []
+        if feeds:
+            run = self._runner(model)
+            self._cases = [(feed, _real_outputs(_run(run, feed))) for feed in feeds]
+        else:
+            with contextlib.suppress(UnsupportedError):
+                self._add_generated_case(model)
+        layers = find_layers(model.graph)
+        is_vocoder = any(layer.kind is Kind.CONV_TRANSPOSE and len(layer.weight.shape) == 3 for layer in layers)
+        expected = [item for _, outputs in self._cases for item in outputs.items()]
+        self.can_compare = bool(expected)
+        self.waveforms = {self._names[position] for position, y in expected if is_vocoder and _is_waveform(y)}
+        """The outputs that are compared by their spectrograms, because a shift of phase cannot be heard."""
 
     def sqnr(self, model: Model, *, feeds: int | None = None) -> dict[str, float | None]:
         """Each output's SQNR in dB over the first `feeds`; None for one whose shape changed."""
         if not self.can_compare:
             return {}
-        run, reshaped = Runner(model, self._device), set()
-        powers: dict[int, Array] = {}
-        for feed, expected in list(zip(self._feeds, self._expected, strict=True))[:feeds]:
+        run, reshaped = self._runner(model), set()
+        powers: dict[str, Array] = defaultdict(lambda: np.zeros(2))
+        for feed, expected in self._cases[:feeds]:
             outputs, masks = _run(run, feed), padding_masks(feed.arrays)
             for position, want in expected.items():
-                powers.setdefault(position, np.zeros(2))
-                if (got := outputs[position]).shape != want.shape:
-                    reshaped.add(position)
-                elif want.ndim > 2:
-                    powers[position] += _powers(without_padding(want, masks), without_padding(got, masks))
+                name, got = self._names[position], outputs[position]
+                if got.shape != want.shape:
+                    reshaped.add(name)
                 else:
-                    powers[position] += _powers(want, got)
-        return {self._names[p]: None if p in reshaped else decibels(*map(float, powers[p])) for p in powers}
+                    powers[name] += _powers(self._features(name, want, masks), self._features(name, got, masks))
+        return {name: decibels(*map(float, pair)) for name, pair in powers.items()} | dict.fromkeys(reshaped)
+
+    def _runner(self, model: Model) -> Runner:
+        return Runner(with_same_seeds(model, model)[0], self._device)
+
+    def _add_generated_case(self, model: Model) -> None:
+        run = self._runner(model)
+        for arrays in generate_feeds(model):
+            with contextlib.suppress(InputError):
+                if outputs := _real_outputs(run(arrays)):
+                    self._cases.append((NamedFeed(0, "a generated feed", arrays), outputs))
+                    return
+
+    def _features(self, name: str, y: Array, masks: list[Array]) -> Array:
+        if name in self.waveforms and _is_waveform(y):
+            frames = np.lib.stride_tricks.sliding_window_view(y, _FRAME, -1)[..., :: _FRAME // 2, :]
+            return np.abs(np.fft.rfft(frames * np.hanning(_FRAME)))
+        return without_padding(y, masks) if y.ndim > 2 else y
 
 
 def _run(run: Runner, feed: NamedFeed) -> list[Any]:
@@ -69,8 +84,16 @@ def _run(run: Runner, feed: NamedFeed) -> list[Any]:
         raise InputError(f"{feed.label}: {error}") from error
 
 
-def _is_real(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and dtypes.is_float(value.dtype) and bool(np.isfinite(value).any())
+def _real_outputs(outputs: Sequence[Any]) -> dict[int, Array]:
+    return {
+        position: y
+        for position, y in enumerate(outputs)
+        if isinstance(y, np.ndarray) and dtypes.is_float(y.dtype) and np.isfinite(y).any()
+    }
+
+
+def _is_waveform(y: Array) -> bool:
+    return y.ndim > 0 and y.shape[-1] >= _SHORTEST_WAVEFORM and all(size == 1 for size in y.shape[1:-1])
 
 
 def _powers(want: Array, got: Array) -> tuple[float, float]:
@@ -78,6 +101,6 @@ def _powers(want: Array, got: Array) -> tuple[float, float]:
     if not (finite := np.isfinite(want)).all():
         want, got = want[finite], got[finite]
     with np.errstate(all="ignore"):
-        signal = want.astype(np.float64).ravel()
-        error = signal - got.ravel().astype(np.float32, copy=False)
+        signal, error = want.astype(np.float64).ravel(), got.astype(np.float64).ravel()
+        error -= signal
         return float(signal @ signal), float(np.nan_to_num(error @ error, nan=np.inf, posinf=np.inf))

@@ -74,18 +74,18 @@ class Job:
         elif source._fingerprint != fingerprint(self._layers):
             raise InputError("the calibration is of another model or another version of onnx-opt; calibrate again")
         self._statistics, self._calibration_feeds = source._statistics, source.feeds
-        self._checks = list(checked_feeds([f.arrays for f in source._checks], self._model)) if source._checks else []
-        self._checks = [new._replace(label=old.label) for old, new in zip(source._checks, self._checks, strict=True)]
+        # A file holds strings and narrow floats in other types, which checking converts back.
+        self._checks = [next(checked_feeds(f.arrays, self._model))._replace(label=f.label) for f in source._checks]
         if not source._checks_are_fresh:
             self._notes.append("the only feed was used for both calibration and the check, which flatters the SQNR")
 
     def finish(self, min_sqnr: float | None) -> QuantizedModel:
+        if min_sqnr is not None and not self._checks:
+            raise InputError("a least SQNR can only be met on real feeds; pass calibration data")
         self._judge = Judge(self._model, self._checks, self._device)
-        if not self._judge.can_compare:
-            reason = "no output is float and repeatable" if self._checks else "there are no feeds"
-            if min_sqnr is not None:
-                raise InputError(f"the SQNR cannot be measured: {reason}; pass calibration data, or set no least SQNR")
-            self._notes.append(f"the accuracy was not checked: {reason}")
+        if min_sqnr is not None and not self._judge.can_compare:
+            raise InputError("the SQNR cannot be measured, because no output is float; set no least SQNR")
+        self._note_how_checked()
         self._planner, done = Planner(self._layers, self._statistics, self._settings), itertools.count(1)
         self._plans = self._planner.plan(
             self._chosen, lambda: self._progress(f"rounding: {next(done)} of {len(self._chosen)} layers")
@@ -102,7 +102,8 @@ class Job:
             model, by_output = self._trial(kept)
         result = QuantizedModel(**vars(model))
         result.report = self._report(model, kept, by_output)
-        if min_sqnr is None and (sqnr := result.report.sqnr_db) is not None and sqnr < _COLLAPSED_DB:
+        # Made-up feeds can be far from anything that the model is for, so they never condemn it.
+        if min_sqnr is None and self._checks and (sqnr := result.report.sqnr_db) is not None and sqnr < _COLLAPSED_DB:
             raise OnnxOptError(self._collapse(result.report))
         return result
 
@@ -132,6 +133,15 @@ class Job:
             )
         self._notes.append(f"kept {len(more)} of {len(self._alone)} layers float to reach {min_sqnr:g} dB")
         return more
+
+    def _note_how_checked(self) -> None:
+        if not self._judge.can_compare:
+            reason = "no output is float" if self._checks else "no feed could be made up and run; pass calibration data"
+            self._notes.append(f"the accuracy was not checked: {reason}")
+        elif not self._checks:
+            self._notes.append("the SQNR is for a made-up feed; pass calibration data to measure it on real ones")
+        for name in sorted(self._judge.waveforms):
+            self._notes.append(f"the output {name!r} is a waveform, so its SQNR is that of its spectrogram")
 
     def _note_unreached(self) -> None:
         wanted = {"int8": (Kind.PRODUCT, Kind.CONV), "fp8": (Kind.PRODUCT,)}.get(self._settings.scheme, ())
@@ -166,10 +176,10 @@ class Job:
         )
 
     def _layer_report(self, layer: Layer, kept: bool) -> LayerReport:
-        plan = self._plans.get(layer.index)
+        plan, (name, op) = self._plans.get(layer.index), self._names.of(layer)
         return LayerReport(
-            name=self._names.of(layer),
-            op=layer.node.op,
+            name=name,
+            op=op,
             weights=layer.weight.size,
             precision="float" if plan is None or kept else _precision(plan),
             layer_sqnr_db=plan.sqnr_db if plan else None,

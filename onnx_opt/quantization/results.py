@@ -29,6 +29,7 @@ class QuantizationReport:
     output_sqnr_db: dict[str, float | None]
     calibration_feeds: int
     check_feeds: int
+    """How many of the user's feeds the SQNR was measured on; 0 if it is for a made-up one."""
     weight_bytes_before: int
     weight_bytes_after: int
     quantized_share: float

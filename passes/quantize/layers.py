@@ -103,9 +103,10 @@ def _layer_at(node: Node, index: int) -> Layer | None:
         return _product(node, index)
     if node.op in ("Conv", "ConvTranspose") and isinstance(node.inputs[0], Variable):
         weight, bias = _weight(node.inputs[1]), node.input(2)
-        kind = Kind.CONV if node.op == "Conv" else Kind.CONV_TRANSPOSE
-        if weight and len(weight.shape) > 2 and (bias is None or isinstance(bias, Constant)):
-            return Layer(index, kind, node, weight, bias=bias)
+        if weight and len(weight.shape) > 2 and node.op == "ConvTranspose":
+            return Layer(index, Kind.CONV_TRANSPOSE, node, weight)
+        if weight and len(weight.shape) > 2 and isinstance(bias, Constant | None):
+            return Layer(index, Kind.CONV, node, weight, bias=bias)
     if node.op == "Gather" and node.attrs.get("axis", 0) in (0, -2):
         weight = _weight(node.inputs[0])
         if weight and len(weight.shape) == 2:

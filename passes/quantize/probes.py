@@ -96,10 +96,10 @@ def _view(layer: Layer) -> str:
 def _moments(layer: Layer, x: Array, rng: np.random.Generator) -> Moments:
     if layer.kind is Kind.CONV:
         rows = _patches(layer, x, rng)
-        return Moments.of(rows, rows.min(1), rows.max(1))
+        return Moments.of(rows, rows)
     rows = (x.T if _reads_columns(layer) else x.reshape(-1, x.shape[-1]))[None]
     sample = rows[:, _sample(rows.shape[1], _ROWS_PER_FEED, rng)] if rows.shape[1] > _ROWS_PER_FEED else rows
-    return Moments.of(sample, rows.min(1), rows.max(1))
+    return Moments.of(rows, sample)
 
 
 def _sample(population: int, limit: int, rng: np.random.Generator) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import numpy as np
 
@@ -13,9 +13,11 @@ from onnx_opt.passes.quantize.planning import Mode, Plan, Planner
 from onnx_opt.passes.quantize.probes import Probes
 from onnx_opt.passes.quantize.ranges import Affine
 from onnx_opt.passes.quantize.smoothing import Smoothing
-from onnx_opt.rewriter import Constant, Pass, Rewriter, Tensor
+from onnx_opt.rewriter import Constant, Graph, Pass, Rewriter, Tensor, Variable
+from onnx_opt.rewriter.inference import infer_graph, refine
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT8, INT32, Array, DType
+from onnx_opt.rewriter.ir.info import Info
 
 _AXES_ARE_AN_INPUT = 18
 _SMALLEST_PEAK = np.float32(1e-30)
@@ -34,20 +36,34 @@ class ApplyPlans(Pass):
     def run(self, rw: Rewriter) -> None:
         layers = find_layers(rw.model.graph)
         plans = {layer: self._plans[layer.index] for layer in layers if layer.index in self._plans}
+        _learn_input_types(rw.model.graph, plans)
         keys, settings = Probes(layers).histogram_keys, self._planner.settings
-        convs = [layer for layer, plan in plans.items() if layer.kind is Kind.CONV and plan.mode is Mode.STATIC]
-        reads = place(rw.model.graph, convs, lambda tensor: self._planner.affine(keys.get(tensor, "")), settings.target)
+        convs = {layer: plan for layer, plan in plans.items() if layer.kind is Kind.CONV and plan.mode is Mode.STATIC}
+        reads = place(
+            rw.model.graph, list(convs), lambda tensor: self._planner.affine(keys.get(tensor, "")), settings.target
+        )
         builder = _Builder(rw, plans, settings.is_portable)
         ending_at = {layer.last: layer for layer in plans}
         for node in rw.nodes():
             layer, affines = ending_at.get(node), reads.get(node, {})
-            if layer is None:
-                for position, affine in affines.items():
-                    tensor = node.inputs[position]
-                    node.set_input(position, builder.cast(builder.requantized(tensor, affine), tensor.dtype))
-                    rw.changes += 1
-            else:
-                rw.replace(node.outputs[0], builder.build(layer, plans[layer], affines.get(0)))
+            own = affines.pop(0) if layer in convs else None
+            for position, affine in affines.items():
+                tensor = node.inputs[position]
+                node.set_input(position, builder.cast(builder.requantized(tensor, affine), tensor.dtype))
+                rw.changes += 1
+            if layer:
+                result = builder.build(layer, plans[layer], own)
+                assert result.producer is not None
+                result.producer.name = node.name
+                rw.replace(node.outputs[0], result)
+
+
+def _learn_input_types(graph: Graph, layers: Iterable[Layer]) -> None:
+    """Behind an unknown operator, only the weight tells an input's type."""
+    for layer in layers:
+        if layer.kind is not Kind.TABLE and isinstance(layer.x, Variable):
+            refine(layer.x, Info(layer.weight.dtype))
+    infer_graph(graph)
 
 
 class _Builder:
@@ -56,6 +72,7 @@ class _Builder:
     def __init__(self, rw: Rewriter, plans: Mapping[Layer, Plan], portable: bool) -> None:
         self._rw, self._portable = rw, portable
         self._made: dict[Hashable, Tensor] = {}
+        self._smoothings = {layer.node: plan.smoothing for layer, plan in plans.items()}
         self._tables = {plan.weight: layer for layer, plan in plans.items() if layer.kind is Kind.TABLE}
 
     def build(self, layer: Layer, plan: Plan, affine: Affine | None) -> Tensor:
@@ -75,13 +92,10 @@ class _Builder:
 
         def make() -> Tensor:
             scale, zero_point = self._rw.constant(affine.scale), self._rw.constant(affine.zero_point)
-            integers = self._rw.op("QuantizeLinear", self._widened(x), scale, zero_point)
+            integers = self._rw.op("QuantizeLinear", self.cast(x, FLOAT32), scale, zero_point)
             return self._rw.op("DequantizeLinear", integers, scale, zero_point)
 
         return self._node((x, affine), make)
-
-    def _widened(self, x: Tensor) -> Tensor:
-        return x if x.dtype is None else self.cast(x, FLOAT32)
 
     def _node(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """A node's result can be reused only in the graph that holds the node."""
@@ -132,8 +146,8 @@ class _Builder:
     def _convolution(self, layer: Layer, plan: Plan, affine: Affine | None) -> Tensor:
         dtype, weight = layer.weight.dtype, self._dequantized_weight(layer, plan)
         if affine is None:
-            bias = None if plan.bias is None or layer.kind is not Kind.CONV else plan.bias.astype(dtype)
-            return self._rw.rebuild(layer.node, layer.x, self.cast(weight, dtype), layer.bias if bias is None else bias)
+            bias = layer.node.input(2) if plan.bias is None else plan.bias.astype(dtype)
+            return self._rw.rebuild(layer.node, layer.x, self.cast(weight, dtype), bias)
         summed = self._integer_bias(plan, affine.scale) if self._portable and plan.bias is not None else plan.bias
         return self.cast(self._rw.rebuild(layer.node, self.requantized(layer.x, affine), weight, summed), dtype)
 
@@ -172,14 +186,32 @@ class _Builder:
         return rw.op("Add", rw.op("MatMul", *operands), plan.bias.reshape(*[1] * (rank - 1), -1))
 
     def _smoothed(self, x: Tensor, smoothing: Smoothing) -> Tensor:
-        x = self._widened(x)
+        if folded := self._smoothed_normalization(x, smoothing):
+            return folded
+        x = self.cast(x, FLOAT32)
         if smoothing.centre is not None:
             x = self._rw.op("Sub", x, smoothing.centre)
         return x if smoothing.factor is None else self._rw.op("Mul", x, smoothing.factor)
 
+    def _smoothed_normalization(self, x: Tensor, smoothing: Smoothing) -> Tensor | None:
+        """A LayerNormalization that serves only these products can smooth for free."""
+        norm = x.producer
+        if not (norm and norm.is_op("LayerNormalization") and x.dtype == FLOAT32) or x.is_output:
+            return None
+        parameters = [tensor.values for tensor in norm.reads()[1:] if isinstance(tensor, Constant)]
+        alone = all(self._smoothings.get(user) is smoothing for user in x.outputs)
+        if not alone or any(t.is_used for t in norm.outputs[1:]) or len(parameters) != len(norm.reads()) - 1:
+            return None
+        if norm.graph is not self._rw.graph or any(each.shape != smoothing.noise.shape for each in parameters):
+            return None
+        gain, shift = [*parameters, np.zeros_like(parameters[0])][:2]
+        shift = shift if smoothing.centre is None else shift - smoothing.centre
+        factor = 1 if smoothing.factor is None else smoothing.factor
+        return self._rw.rebuild(norm, norm.inputs[0], gain * factor, shift * factor)
+
     def _dynamic_product(self, layer: Layer, plan: Plan, x: Tensor) -> Tensor:
         """Each row is first divided by its peak, so that one large token does not cost all others their precision."""
-        rw, x = self._rw, self._widened(x)
+        rw, x = self._rw, self.cast(x, FLOAT32)
         peak = self._node((x, "peak"), lambda: self._row_peaks(x))
         integers = self._node(
             (x, "dynamic"), lambda: rw.ops("DynamicQuantizeLinear", rw.op("Div", x, peak), outputs=3)[0]

@@ -23,24 +23,24 @@ class Names:
     """The names that layers had before the optimizer folded the nodes after them, and took the last one's name."""
 
     def __init__(self, graph: Graph) -> None:
-        self._originals: dict[str, str] = {}
-        layers = find_layers(graph)
-        for layer in layers:
+        self._originals: dict[str, tuple[str, str]] = {}
+        for layer in find_layers(graph):
             node: Node | None = layer.node
             for _ in range(_FOLDED_NODES):
                 if node is None:
                     break
-                self._originals[node.outputs[0].name] = layer.name
+                self._originals[node.outputs[0].name] = layer.name, layer.node.op
                 node = node.outputs[0].only_user
                 if node and node.is_op("MatMul", "Gemm", "Conv", "ConvTranspose", "Gather"):
                     break
 
-    def of(self, layer: Layer) -> str:
-        return self._originals.get(layer.node.outputs[0].name, layer.name)
+    def of(self, layer: Layer) -> tuple[str, str]:
+        """Its name and its operator in the user's model."""
+        return self._originals.get(layer.node.outputs[0].name, (layer.name, layer.node.op))
 
     def matching(self, layers: Sequence[Layer], patterns: Sequence[str]) -> set[Layer]:
         """The layers that have one of these names, wildcards or operator types."""
-        labels = {layer: (self.of(layer), layer.name, layer.node.op) for layer in layers}
+        labels = {layer: (*self.of(layer), layer.name) for layer in layers}
         matched = set()
         for pattern in patterns:
             found = {layer for layer in layers if any(_matches(label, pattern) for label in labels[layer])}

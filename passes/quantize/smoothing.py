@@ -42,7 +42,7 @@ class Extent:
         # A channel that hardly moved gets room to, and none is so narrow that its centre is 2**12 ranges away.
         typical = float(np.median(half[half > 0])) if half.any() else max(float(np.abs(self.middle).max()), 1.0)
         self.half = np.maximum(half, np.maximum(typical / 8, np.abs(self.middle) / 4096))
-        # The gap between the two most extreme feeds tells how far one more feed would have exceeded the range.
+        # The gap between the two most extreme half feeds tells how far one more would have exceeded the range.
         gaps = np.minimum(np.stack([lows[:, 1] - lows[:, 0], highs[:, 0] - highs[:, 1]]), self.half)
         self._tails = np.maximum((gaps + gaps.mean(1, keepdims=True)) / 2, 1e-6 * self.half)
         self._count = moments.count

@@ -61,19 +61,21 @@ class Moments:
     """The sum of squared deviations from the mean."""
     lows: Array
     highs: Array
-    """The extremes of the two most extreme feeds, along a last axis; infinite where there is no second feed."""
+    """The extremes of the two most extreme half feeds, along a last axis; infinite where there is no second."""
     scatter: Array | None = None
     """The sum of the deviations' outer products, less those of `waiting`."""
     waiting: list[Array] = field(default_factory=list)
 
     @staticmethod
-    def of(rows: Array, low: Array, high: Array) -> Moments:
-        """From one feed: a sample of its rows as [groups, rows, inputs], and the extremes of all of them."""
-        mean = rows.mean(1, dtype=np.float64)
-        deviations = rows - mean.astype(FLOAT32)[:, None]
+    def of(rows: Array, sample: Array) -> Moments:
+        """From one feed's [groups, rows, inputs]. Only the extremes need all of them; the rest comes from `sample`."""
+        mean = sample.mean(1, dtype=np.float64)
+        deviations = sample - mean.astype(FLOAT32)[:, None]
         squares = np.einsum("grk,grk->gk", deviations, deviations).astype(np.float64)
-        lows, highs = np.stack([low, np.full_like(low, np.inf)], -1), np.stack([high, np.full_like(high, -np.inf)], -1)
-        moments = Moments(rows.shape[1], mean, squares, lows, highs)
+        halves = np.array_split(rows, 2, 1)
+        lows = np.sort(np.stack([half.min(1, initial=np.inf) for half in halves], -1))
+        highs = -np.sort(np.stack([-half.max(1, initial=-np.inf) for half in halves], -1))
+        moments = Moments(sample.shape[1], mean, squares, lows, highs)
         moments._queue([deviations])
         return moments
 
