@@ -16,12 +16,18 @@ from onnx_opt.passes.opset.adapter import (
     require,
     set_inputs,
 )
-from onnx_opt.passes.opset.upgrades import HAMMING_BEFORE_29, check_mask_length, check_saturation
+from onnx_opt.passes.opset.upgrades import HAMMING_BEFORE_29, check_mask_length, check_saturation, spell_out_axes
 from onnx_opt.rewriter import Node, Rewriter, Tensor
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.patterns import attribute
 
-DOWNGRADES = Adapters({("Attention", 24): check_mask_length, ("Cast", 24): check_saturation})
+DOWNGRADES = Adapters(
+    {
+        ("Attention", 24): check_mask_length,
+        ("Cast", 24): check_saturation,
+        ("MeanVarianceNormalization", 29): spell_out_axes,
+    }
+)
 
 _LAST = np.iinfo(np.int64).max
 
@@ -177,6 +183,34 @@ def _layer_normalization(rw: Rewriter, node: Node) -> None:
 
 def _mean(rw: Rewriter, x: Tensor, axes: list[int]) -> Tensor:
     return rw.op("ReduceMean", x, axes, opset=18)
+
+
+@DOWNGRADES.add(("AveragePool", "MaxPool", "LpPool"), 22)
+def _last_window(rw: Rewriter, node: Node) -> None:
+    """With `ceil_mode`, a window that starts in the end padding is dropped only from opset 22 on."""
+    if not node.attrs.get("ceil_mode"):
+        return
+    kernel = node.attrs["kernel_shape"]
+    strides, dilations = (node.attrs.get(name, [1] * len(kernel)) for name in ("strides", "dilations"))
+    pads, shape = node.attrs.get("pads", [0] * 2 * len(kernel)), node.inputs[0].shape
+    for axis, (width, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True)):
+        reach, size = (width - 1) * dilation + 1, shape[axis + 2] if shape else None
+        end_pad = pads[axis + len(kernel)]
+        overhang = (reach - size - pads[axis] - end_pad) % stride if isinstance(size, int) else stride - 1
+        require(end_pad + overhang < reach, "its last window may start in the padding")
+
+
+@DOWNGRADES.add("Identity", 14)
+@DOWNGRADES.add(("If", "Loop"), 13)
+def _only_tensors(rw: Rewriter, node: Node) -> None:
+    require(all(result.dtype is not None for result in node.outputs), "it may pass on a sequence")
+
+
+@DOWNGRADES.add(("Identity", "If", "Loop"), 16)
+def _no_optionals(rw: Rewriter, node: Node) -> None:
+    tensors = (*node.inputs, *node.outputs, *(tensor for graph in node.subgraphs() for tensor in graph.outputs))
+    optional = any(tensor.declared and tensor.declared.type.HasField("optional_type") for tensor in tensors)
+    require(not optional, "it passes on an optional value")
 
 
 @DOWNGRADES.add("Mod", 28)

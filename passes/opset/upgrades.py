@@ -190,6 +190,12 @@ def _attention_head_counts(rw: Rewriter, node: Node) -> None:
         node.attrs.pop("kv_num_heads", None)
 
 
+@UPGRADES.add("MeanVarianceNormalization", 13)
+def spell_out_axes(rw: Rewriter, node: Node) -> None:
+    """From opset 13 to 28, onnx's checker fails on a node that relies on the default."""
+    node.attrs.setdefault("axes", [0, 2, 3])
+
+
 @UPGRADES.add("HammingWindow", 29)
 def _hamming_window(rw: Rewriter, node: Node) -> None:
     node.attrs.update(HAMMING_BEFORE_29)
