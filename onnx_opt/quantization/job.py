@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor
 
-from onnx_opt.optimizer import optimize
+from onnx_opt.passes import pipeline
 from onnx_opt.passes.opset import ConvertOpset
 from onnx_opt.passes.quantize.layers import Kind, Layer, find_layers
+from onnx_opt.passes.quantize.names import Names
 from onnx_opt.passes.quantize.planning import Mode, Plan, Planner
 from onnx_opt.passes.quantize.probes import fingerprint
 from onnx_opt.passes.quantize.rewriting import ApplyPlans
-from onnx_opt.passes.quantize.selection import Names, select
+from onnx_opt.passes.quantize.selection import select
 from onnx_opt.passes.quantize.settings import Settings
 from onnx_opt.passes.quantize.statistics import Statistics
 from onnx_opt.quantization.budget import fewest_to_keep, steering_layers
@@ -30,7 +31,7 @@ _COLLAPSED_DB, _POOR_DB = 6.0, 15.0
 
 
 class Job:
-    """Call `calibrate`, then `finish`."""
+    """Takes over `model`. Call `calibrate`, then `finish`."""
 
     def __init__(
         self,
@@ -44,12 +45,14 @@ class Job:
     ) -> None:
         self._settings, self._device, self._progress = settings, device, progress
         self._notes: list[str] = []
-        self._bytes_before, self._names = _weight_bytes(model.graph), Names(model.graph)
+        self._bytes_before, self._names = _weight_bytes(model.graph), Names(model)
         progress("optimizing")
-        self._model = optimize(model)
-        if self._model.opset < settings.opset:
+        self._model, passes = model, pipeline()
+        if model.opset < settings.opset:
             self._notes.append(f"raised the opset from {model.opset} to {settings.opset}, as {settings.scheme} needs")
-            PassManager([ConvertOpset(settings.opset)]).run(self._model)
+            passes.append(ConvertOpset(settings.opset))
+        PassManager(passes, after=self._names.follow).run(model)
+        self._names.follow(None, model)
         self._layers = find_layers(self._model.graph)
         self._chosen = select(self._layers, settings, self._names, include, exclude)
         if not self._chosen:
@@ -176,10 +179,10 @@ class Job:
         )
 
     def _layer_report(self, layer: Layer, kept: bool) -> LayerReport:
-        plan, (name, op) = self._plans.get(layer.index), self._names.of(layer)
+        plan, origins = self._plans.get(layer.index), self._names.origins(layer)
         return LayerReport(
-            name=name,
-            op=op,
+            name=" + ".join(origin.name for origin in origins),
+            op=origins[0].op,
             weights=layer.weight.size,
             precision="float" if plan is None or kept else _precision(plan),
             layer_sqnr_db=plan.sqnr_db if plan else None,

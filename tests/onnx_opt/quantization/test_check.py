@@ -129,6 +129,15 @@ def test_a_layer_keeps_its_name_when_the_optimizer_folds_it():
     assert precisions(quantized) == {"conv": "float", "last": "int8"}
 
 
+def test_merged_layers_answer_to_each_of_their_names():
+    body = """[query] a = MatMul(x, q) c = Add(a, b) [key] d = MatMul(x, k) e = Add(d, b) m = Mul(c, e)
+              [out] o = MatMul(m, w) y = Add(o, b)"""
+    weights = dict.fromkeys("qkw", (64, 64))
+    model = build(f"(float[N,L,64] x) => (float[N,L,64] y) {{ {body} }}", **weights, b=(64,))
+    found = precisions(onnx_opt.quantize(model, calibration=FEEDS, exclude=["key"]))
+    assert found == {"query + key": "float", "out": "int8"}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
