@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from onnx_opt.cli.arguments import Device, Json, ModelPath, OutputModel, names
+from onnx_opt.cli.arguments import Device, Json, ModelPath, OutputModel, names, require_outputs
 from onnx_opt.cli.terminal import note, print_json, print_table, progress, say
 
 if TYPE_CHECKING:
@@ -61,12 +61,11 @@ def quantize(
     from onnx_opt.rewriter.io.files import load, save
 
     Settings(scheme=scheme, target=target, ranges=ranges)  # a mistyped choice fails before any long work
-    for path in filter(None, (output, save_statistics, report)):
-        if not path.parent.is_dir():
-            raise InputError(f"cannot write {str(path)!r}: its folder does not exist; create it first")
     if save_statistics and not (calibration or statistics):
         raise InputError("there are no statistics to save; pass --calibration")
     source = load(model)
+    require_outputs(output)
+    require_outputs(report, save_statistics, apart_from=[model, output, *source.data_files])
     with progress("Quantizing") as step:
         parts = [quantizer.Calibration.load(path) for path in statistics or ()]
         if calibration and (parts or save_statistics):

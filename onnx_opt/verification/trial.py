@@ -122,23 +122,27 @@ class Trial:
 
     def _beyond_noise(self, wrong: dict[str, Difference], feed: Feed) -> dict[str, Difference]:
         """Models that quantize at run time, or that subtract near-equal numbers, magnify any rounding."""
-        if not self._allows_noise or any(math.isinf(each.error) for each in wrong.values()):
+        if not self._allows_noise:
             return wrong
         baseline, left = _named(self._original, open_runner(self._engine, self._original)(feed)), dict(wrong)
+        is_chaotic = False
         for seed in range(_ROUNDINGS):
             model, moved_feed = rounded_otherwise(self._original, feed, self._precision, seed)
             try:
                 moved = _named(model, open_runner(self._engine, model)(moved_feed))
             except OnnxOptError:
                 continue
-            noise = {name: difference(moved[name], baseline[name]).error for name in left}
-            left = {
-                name: each for name, each in left.items() if not each.error <= _NOISE_FACTOR * noise[name] < math.inf
-            }
+            for name in list(left):
+                noise = difference(moved[name], baseline[name]).error
+                if left[name].error <= _NOISE_FACTOR * noise:
+                    is_chaotic |= left.pop(name).error > _LARGEST_NOISE or math.isinf(noise)
             if not left:
                 break
-        if not left and any(each.error > _LARGEST_NOISE for each in wrong.values()):
-            raise NotVerifiedError("not verified: rounding alone upsets the original's outputs; give realistic inputs")
+        if is_chaotic and not left:
+            raise NotVerifiedError(
+                "not verified: the original's own outputs change widely with rounding, so a fault would not show; "
+                "give realistic inputs, or cut the model at an earlier tensor"
+            )
         return left
 
     def _overriding(self, feed: Feed) -> Feed:

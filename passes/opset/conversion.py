@@ -11,10 +11,11 @@ from onnx_opt.passes.expansion import expand
 from onnx_opt.passes.opset.adapter import CannotConvertError, require
 from onnx_opt.passes.opset.downgrades import DOWNGRADES
 from onnx_opt.passes.opset.upgrades import UPGRADES
-from onnx_opt.passes.simplify.inlining import FunctionKey, called_operators, splice
+from onnx_opt.passes.simplify.inlining import called_operators, splice
 from onnx_opt.rewriter import Model, Node, Pass, Rewriter, Tensor
 from onnx_opt.rewriter.errors import InputError, UnsupportedError
 from onnx_opt.rewriter.io.attributes import default_attribute, same_meaning, schema_of
+from onnx_opt.rewriter.io.functions import FunctionKey
 from onnx_opt.rewriter.io.reader import instantiate
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.node import standard_as_empty

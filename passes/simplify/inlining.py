@@ -6,16 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 
-from onnx_opt.rewriter import Graph, Model, Node, Pass, Rewriter, Tensor
+from onnx_opt.rewriter import Graph, Node, Pass, Rewriter, Tensor
 from onnx_opt.rewriter.io.attributes import same_meaning
+from onnx_opt.rewriter.io.functions import FunctionKey
 from onnx_opt.rewriter.io.reader import instantiate
 from onnx_opt.rewriter.ir.node import standard_as_empty
-
-FunctionKey = tuple[str, str, str]
-
-# A call stays a call if it nests deeper or expands to more nodes than this. Recursive functions do both.
-DEEPEST_CALL = 64
-LARGEST_EXPANSION = 1_000_000
 
 
 class InlineFunctions(Pass):
@@ -25,13 +20,9 @@ class InlineFunctions(Pass):
     def run(self, rw: Rewriter) -> None:
         if not rw.model.functions:
             return
-        sizes: dict[FunctionKey, int] = {}
         for node in rw.nodes():
             function = rw.model.function_of(node)
             if function is None or node.name in rw.options.keep:
-                continue
-            if _expansion(rw.model, (node.domain, node.op, node.overload), sizes, 0) > LARGEST_EXPANSION:
-                rw.decline("the function is recursive, or expands to too many nodes")
                 continue
             nodes, results = instantiate(function, node, rw.model.opsets)
             if _adopt_opsets(rw, nodes):
@@ -105,18 +96,6 @@ def called_operators(nodes: Iterable[onnx.NodeProto]) -> Iterator[FunctionKey]:
         for attribute in node.attribute:
             for graph in (attribute.g, *attribute.graphs):
                 yield from called_operators(graph.node)
-
-
-def _expansion(model: Model, key: FunctionKey, sizes: dict[FunctionKey, int], depth: int) -> int:
-    """How many nodes a call becomes."""
-    if key not in model.functions:
-        return 1
-    if key not in sizes:
-        sizes[key] = LARGEST_EXPANSION + 1  # what a recursive call finds
-        if depth < DEEPEST_CALL:
-            body = called_operators(model.functions[key].node)
-            sizes[key] = sum(_expansion(model, inner, sizes, depth + 1) for inner in body)
-    return sizes[key]
 
 
 def _drop_uncalled(rw: Rewriter) -> None:

@@ -20,8 +20,9 @@ def require_writable(path: Path) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """Whether this is a device or a pipe, which is written to and never replaced."""
-    return os.path.exists(path) and not os.path.isfile(path)
+    """Whether this is a device, a pipe or an open descriptor, which is written to and never replaced."""
+    is_descriptor = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/"))
+    return is_descriptor or (os.path.exists(path) and not os.path.isfile(path))
 
 
 @contextmanager

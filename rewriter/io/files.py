@@ -70,7 +70,7 @@ def save(model: ModelSource, path: str | os.PathLike[str], *, external_data: boo
 
 
 def _read(path: Path) -> Model:
-    if is_stream(path):
+    if path.exists() and not path.is_file():
         raise ModelError(f"it is {'a folder' if path.is_dir() else 'not a regular file'}; name the model's file")
     with path.open("rb") as file:
         if not (start := file.peek()):

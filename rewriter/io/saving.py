@@ -18,6 +18,7 @@ import onnx
 from onnx_opt.rewriter.errors import OnnxOptError
 from onnx_opt.rewriter.io import wire
 from onnx_opt.rewriter.io.atomic import replacing
+from onnx_opt.rewriter.io.text_formats import to_text
 from onnx_opt.rewriter.io.writer import Skeleton
 from onnx_opt.rewriter.ir.dtypes import Array
 
@@ -58,7 +59,7 @@ def save_with_data(skeleton: Skeleton, path: Path, obsolete: Collection[Path], *
 def write_model(skeleton: Skeleton, path: Path, *, text_format: str | None) -> None:
     with replacing(path) as file:
         if text_format:
-            file.write(onnx.serialization.registry.get(text_format).serialize_proto(skeleton.join()))
+            file.write(to_text(skeleton.join(), text_format))
         else:
             skeleton.join_nested()
             wire.write_joined(file, skeleton.proto, skeleton.payloads)

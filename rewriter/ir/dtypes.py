@@ -25,6 +25,8 @@ _INTEGERS = frozenset(dtype for dtype in _CODES if "int" in dtype.name)
 
 
 def from_onnx(code: int) -> DType:
+    if code == onnx.TensorProto.UNDEFINED:
+        raise ModelError("a tensor has no element type; export the model again")
     if code not in _BY_CODE:
         raise ModelError(f"element type {code} is unknown to onnx {onnx.__version__}; upgrade onnx or export again")
     return _BY_CODE[code]

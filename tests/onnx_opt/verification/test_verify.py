@@ -113,6 +113,8 @@ def test_a_model_that_magnifies_rounding_gets_as_much_room():
         verify(rounding(30_000), rounding(30_001))
     with pytest.raises(MismatchError):
         verify(rounding(30_000), rounding(30_000.002), tolerance=1e-4)
+    with pytest.raises(NotVerifiedError, match="change widely with rounding"):
+        verify(rounding(1e9), rounding(1.0000001e9))
 
 
 def test_a_fill_value_hides_no_error():

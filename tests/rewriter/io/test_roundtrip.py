@@ -6,7 +6,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from onnx_opt import Session, load, optimize, save
+from onnx_opt import OnnxOptError, Session, load, optimize, save
 from tests.small_models import parse, save_external, stored_fill, weighted
 
 TEXTS = {
@@ -102,6 +102,18 @@ def test_text_as_windows_saves_it(name, tmp_path):
     save(parse(), path)
     path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
     assert content(load(path).to_proto()) == content(parse())
+
+
+@pytest.mark.parametrize("kind", ["sparse", "int4"])
+def test_what_onnxtxt_would_lose_is_refused(kind, tmp_path):
+    model = parse("g () => (float[2] y) { y = Cast<to=1>(w) }")
+    if kind == "sparse":
+        model.graph.sparse_initializer.append(sparse_tensor())
+    else:
+        model.graph.initializer.append(numpy_helper.from_array(np.ones(2, ml_dtypes.int4), "w"))
+    with pytest.raises(OnnxOptError, match="cannot hold this model"):
+        save(model, tmp_path / "m.onnxtxt")
+    assert_survives(model, tmp_path, "m.textproto")
 
 
 def test_prose_and_strings_need_not_be_utf8():
