@@ -17,6 +17,7 @@ Key: TypeAlias = "tuple[int, tuple[Dim, ...]]"
 """The rank, 0 or 1, and the elements of an int64 tensor."""
 
 _LONGEST_VECTOR = 16
+_READERS = ("Gather", "Slice")
 
 
 class SimplifyShapeValues(Pass):
@@ -32,8 +33,6 @@ class SimplifyShapeValues(Pass):
                 scopes[rw.graph] = _Available(rw)
             available = scopes[rw.graph]
             if node.is_op("Shape"):
-                if rw.keeps(node):
-                    continue  # it stays even if an earlier tensor has its sizes, so it gets no new readers
                 available.add(node.inputs[0])  # it may come from an outer graph
             key = _key(node.outputs[0]) if len(node.outputs) == 1 else None
             if key is None or not _improve(rw, node, key, available):
@@ -47,16 +46,21 @@ def _improve(rw: Rewriter, node: Node, key: Key, available: _Available) -> bool:
     better = available.build(key)
     if better is None:
         return False
-    # Reading the shape of an intermediate result keeps that result from being fused away.
-    shape = node.inputs[0].producer if node.is_op("Gather", "Slice") else None
-    late = shape is not None and shape.is_op("Shape") and available.has_earlier(shape.inputs[0], key[1])
-    if node.is_op("Shape") and available.has_earlier(node.inputs[0], key[1]):
-        worthwhile = rw.nodes_saved(better) >= 0
+    # Reading the shape of an intermediate result keeps that result from being fused away, so reads move off
+    # such a late Shape, and never onto one.
+    if any(available.is_late(better, (size,)) for size in key[1] if isinstance(size, Sym)) and _is_read(node):
+        return False
+    if node.is_op(*_READERS) and available.is_late(node.inputs[0], key[1]):
+        worthwhile = True
     else:
-        worthwhile = late or rw.nodes_saved(better) > 0
+        worthwhile = rw.nodes_saved(better) >= (0 if available.is_late(node.outputs[0], key[1]) else 1)
     if worthwhile:
         rw.replace(node.outputs[0], better)
     return worthwhile
+
+
+def _is_read(node: Node) -> bool:
+    return any(user.is_op(*_READERS) for user in node.outputs[0].outputs)
 
 
 def _key(tensor: Tensor) -> Key | None:
@@ -85,9 +89,12 @@ class _Available:
         if (key := _key(tensor)) and self._value(key) is None:
             self._values[key] = tensor
 
-    def has_earlier(self, tensor: Tensor, sizes: Sequence[Dim]) -> bool:
-        """Whether all these sizes of an intermediate result can be had without it."""
-        return tensor.producer is not None and all(self._holder(s) is not tensor for s in sizes if isinstance(s, Sym))
+    def is_late(self, shape: Tensor, sizes: Sequence[Dim]) -> bool:
+        """Whether this is the Shape of an intermediate result, and these sizes can be had without that result."""
+        node = shape.producer
+        if node is None or not node.is_op("Shape") or node.inputs[0].producer is None:
+            return False
+        return all(self._holder(size) is not node.inputs[0] for size in sizes if isinstance(size, Sym))
 
     def build(self, key: Key) -> Tensor | None:
         """A tensor with this value. What it needs and the graph lacks is added."""

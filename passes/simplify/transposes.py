@@ -62,11 +62,6 @@ def merge_transposes_around_view(rw: Rewriter, node: Node, view: Node, inner: No
     return merged if merged and rw.nodes_saved(merged) > 0 else None
 
 
-@rule(Op("Transpose", Op(forms.UNARY, Op("Transpose", "x", name="inner"), name="unary", single_use=True), name="node"))
-def merge_transposes_around_unary(rw: Rewriter, node: Node, unary: Node, inner: Node, x: Tensor) -> Tensor:
-    return rw.rebuild(node, rw.rebuild(inner, rw.rebuild(unary, x)))
-
-
 @rule(Op("Gemm", "a", "b", ..., name="node"))
 def fold_transpose_into_gemm(rw: Rewriter, node: Node) -> Tensor | None:
     inputs, flags = list(node.inputs), {}
@@ -105,7 +100,6 @@ simplify_transposes = RuleSet(
         merge_transposes,
         merge_views_around_transpose,
         merge_transposes_around_view,
-        merge_transposes_around_unary,
         fold_transpose_into_gemm,
     ],
 )

@@ -85,6 +85,8 @@ class Scoring:
 
     def _powers(self, xp: XP, scores: Value) -> tuple[Value, Value]:
         """The numerators and the denominators of the softmax."""
+        if not scores.shape[3]:
+            return scores, xp.ones((*scores.shape[:3], 1), scores.dtype)
         peak = xp.max(scores, axis=3, keepdims=True)
         peak = xp.where(peak == -math.inf, 0, peak)
         powers = xp.exp(scores - peak)
