@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from onnx_opt.rewriter.ir.dtypes import Array, DType
 from onnx_opt.rewriter.ops.registry import XP, Value
+from onnx_opt.runtime.cuda.branches import Turn
 from onnx_opt.runtime.cuda.launches import Kernel, Launch, LibraryCall, Target
 from onnx_opt.runtime.cuda.trace.expressions import Buffer
 from onnx_opt.runtime.cuda.trace.sizes import Sizes
@@ -57,6 +58,9 @@ class Device(Protocol):
     def finish(self, *, check_indices: bool) -> bool:
         """End a run, so that the next may use any stream. Returns whether a kernel met an index out of range."""
 
+    def ignoring_faults(self) -> AbstractContextManager[object]:
+        """For timing kernels on memory that holds arbitrary indices."""
+
     def load(self, kernels: Iterable[Kernel]) -> None:
         """Compile those that are new, side by side."""
 
@@ -67,8 +71,8 @@ class Device(Protocol):
 
     def action(self, launch: Launch, locate: Locate, workspace: int) -> Action: ...
 
-    def capture(self, actions: Sequence[Action], after: Sequence[Sequence[int]] | None = None) -> Action:
-        """One action that replays them all. `after` lists what each must follow; by default, the one before."""
+    def capture(self, actions: Sequence[Action], turns: Sequence[Turn] | None = None) -> Action:
+        """One action that replays them all. Without `turns`, each follows the one before."""
 
     def microseconds(self, action: Action) -> float: ...
 

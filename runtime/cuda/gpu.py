@@ -16,6 +16,7 @@ from cuda.bindings import driver
 from onnx_opt.rewriter.errors import OnnxOptError, UnsupportedError
 from onnx_opt.rewriter.ir.dtypes import FLOAT64, INT32, UINT8, Array, DType
 from onnx_opt.rewriter.ops.registry import Value
+from onnx_opt.runtime.cuda.branches import STREAMS, Turn
 from onnx_opt.runtime.cuda.compiler import Compiler
 from onnx_opt.runtime.cuda.device import Action, Locate, Memory
 from onnx_opt.runtime.cuda.eager import ARRAY_TYPES
@@ -78,7 +79,7 @@ class Gpu:
         with cupy.cuda.Device(index):
             cupy.cuda.runtime.free(0)  # makes the context current for the driver's functions
             self._pool = cupy.cuda.MemoryPool()
-            self._capture_stream = cupy.cuda.Stream(non_blocking=True)
+            self._streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
             self._last_run = cupy.cuda.Event(disable_timing=True)
             self._fault = _pinned((1,), INT32)
         self._fault[0] = 0
@@ -176,6 +177,14 @@ class Gpu:
         self._fault[0] = 0
         return True
 
+    @contextlib.contextmanager
+    def ignoring_faults(self) -> Iterator[None]:
+        self.synchronize()
+        earlier = int(self._fault[0])
+        yield
+        self.synchronize()
+        self._fault[0] = earlier
+
     def load(self, kernels: Iterable[Kernel]) -> None:
         new = {kernel.source: kernel for kernel in kernels if (self._index, kernel.source) not in _functions}
         if not new:
@@ -214,14 +223,13 @@ class Gpu:
 
         return start
 
-    def capture(self, actions: Sequence[Action], after: Sequence[Sequence[int]] | None = None) -> Action:
+    def capture(self, actions: Sequence[Action], turns: Sequence[Turn] | None = None) -> Action:
         if not actions:
             return lambda: None
-        with _capturing, self._capture_stream as stream:
+        with _capturing, self._streams[0] as stream:
             stream.begin_capture()
             try:
-                for action in actions:
-                    action()
+                self._queue(actions, turns or [Turn(0)] * len(actions))
             finally:
                 graph = stream.end_capture()
         if self._index == 0 and cupy.cuda.runtime.getDeviceCount() == 1:
@@ -250,6 +258,21 @@ class Gpu:
         memory = 2 * attributes["MemoryClockRate"] * attributes["GlobalMemoryBusWidth"] / 8
         return memory / 1000, per_clock * self.target.multiprocessors * attributes["ClockRate"] / 1000
 
+    def _queue(self, actions: Sequence[Action], turns: Sequence[Turn]) -> None:
+        main, others = self._streams[0], [self._streams[number] for number in {turn.stream for turn in turns} - {0}]
+        awaited, finished = {number for turn in turns for number in turn.waits}, dict[int, Any]()
+        for stream in others:
+            stream.wait_event(_mark(main))
+        for number, (action, turn) in enumerate(zip(actions, turns, strict=True)):
+            with self._streams[turn.stream] as stream:
+                for earlier in turn.waits:
+                    stream.wait_event(finished[earlier])
+                action()
+                if number in awaited:
+                    finished[number] = _mark(stream)
+        for stream in others:
+            main.wait_event(_mark(stream))
+
     def _library(self, call: LibraryCall) -> Any:
         return self._cublas if isinstance(call, MatmulCall) else self._cudnn
 
@@ -260,6 +283,10 @@ class Gpu:
             locate(argument.buffer) + argument.offset if isinstance(argument, Pointer) else self._fault.ctypes.data
         )
         return address.to_bytes(8, "little")
+
+
+def _mark(stream: Any) -> Any:
+    return stream.record(cupy.cuda.Event(disable_timing=True))
 
 
 def _pinned(shape: Sizes, dtype: DType) -> Array:

@@ -46,7 +46,7 @@ class Kernel:
     threads: int
     shared_bytes: int
     reads: list[Buffer]
-    writes: Buffer
+    writes: list[Buffer]
     bytes: int
     flops: int = 0
 
@@ -116,8 +116,8 @@ class LibraryLaunch:
         return [view.buffer for view in self.call.views() if view is not self.call.out]
 
     @property
-    def writes(self) -> Buffer:
-        return self.call.out.buffer
+    def writes(self) -> list[Buffer]:
+        return [self.call.out.buffer]
 
     @property
     def bytes(self) -> int:

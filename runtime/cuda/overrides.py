@@ -7,16 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT32
-from onnx_opt.rewriter.ops import activations, convolutions, pooling, transposed
+from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT32, from_onnx
+from onnx_opt.rewriter.ops import activations, convolutions, pooling, quantization, transposed
 from onnx_opt.rewriter.ops.casts import as_type, widened
 from onnx_opt.rewriter.ops.reductions import extreme
 from onnx_opt.rewriter.ops.registry import Value
+from onnx_opt.rewriter.ops.shape_rules import normal_axis
 from onnx_opt.rewriter.ops.windows import Windows
-from onnx_opt.runtime.cuda.products import windows
+from onnx_opt.runtime.cuda.products import quantized, windows
+from onnx_opt.runtime.cuda.trace import operations
 from onnx_opt.runtime.cuda.trace.arrays import Traced
-from onnx_opt.runtime.cuda.trace.expressions import Load, UntraceableError
+from onnx_opt.runtime.cuda.trace.expressions import Expr, Load, Scalar, UntraceableError
 from onnx_opt.runtime.cuda.trace.namespace import Tracer
+from onnx_opt.runtime.cuda.trace.sizes import ceil_div
+from onnx_opt.runtime.cuda.trace.weights import on_host
 
 
 def _convolved(xp: Tracer, x: Value, w: Value, dtype: Any, group: int, window: dict[str, Any]) -> Value:
@@ -68,11 +72,34 @@ def _gelu(xp: Tracer, x: Value, *, approximate: str = "none") -> Value:
     return xp.unary("gelu_tanh" if approximate == "tanh" else "gelu", x)
 
 
+def _dequantize(xp: Tracer, x: Value, scale: Value, zero: Value = None, **attributes: int) -> Value:
+    """One function, which products recognize."""
+    if x.dtype.itemsize > 1:
+        return quantization.dequantize_linear(xp, x, scale, zero, **attributes)
+    axis, block = attributes.get("axis", 1), attributes.get("block_size", 0)
+
+    def spread(values: Value) -> Expr:
+        if block and values.size > 1:
+            along = normal_axis(axis, x.ndim)
+            if values.shape != tuple(ceil_div(n, block) if at == along else n for at, n in enumerate(x.shape)):
+                raise ValueError("there must be one scale for each block")
+            return quantized.in_blocks(operations.movable(xp.builder, xp.lift(values)), along, block, x.shape)
+        return operations.broadcast(xp.builder, xp.lift(quantization.spread(xp, values, x.shape, axis)), x.shape)
+
+    known = zero if isinstance(zero, np.ndarray | None) else on_host(zero.expr)
+    symmetric = zero is None or (known is not None and not known.view(np.uint8).any())
+    codes = operations.movable(xp.builder, xp.lift(x)) if isinstance(scale, Traced) else xp.lift(x)
+    y = quantized.dequantized(codes, spread(scale), Scalar(0, FLOAT32, x.shape) if symmetric else spread(zero))
+    wanted = attributes.get("output_dtype")
+    return Traced(xp, y).astype(from_onnx(wanted) if wanted else scale.dtype)
+
+
 OVERRIDES: dict[str, Callable[..., Value]] = {
     "AveragePool": _average_pool,
     "Conv": _conv,
     "ConvInteger": _conv_integer,
     "ConvTranspose": _conv_transpose,
+    "DequantizeLinear": _dequantize,
     "Gelu": _gelu,
     "MaxPool": _max_pool,
 }

@@ -8,7 +8,7 @@ from onnx_opt.rewriter import Tensor
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.device import Device, Memory
 from onnx_opt.runtime.cuda.launches import FaultFlag, Kernel, byte_offset
-from onnx_opt.runtime.cuda.placement import Placement, upload_weights
+from onnx_opt.runtime.cuda.placement import place, upload_weights
 from onnx_opt.runtime.cuda.stages import Stage
 from onnx_opt.runtime.cuda.trace.expressions import Load
 from onnx_opt.runtime.profile import KernelRecord
@@ -29,12 +29,12 @@ class Plan:
         last = [*(view.buffer for view in stage.results.values()), *(first if keep_inputs else ())]
         device.load(kernels)
         upload_weights(device, launches)
-        self.placement = Placement(device, launches, first, last)
+        self.placement = place(device, launches, first, last, timed=stage.tuned)
         self._memory = arena(self.placement.size)
         self.inputs = {tensor: self._array(view) for tensor, view in inputs.items()}
         self.results = {tensor: self._array(view) for tensor, view in stage.results.items()}
         self.checks_indices = any(isinstance(each, FaultFlag) for kernel in kernels for each in kernel.arguments)
-        self.replay = device.capture(self.placement.actions(self._memory))
+        self.replay = self.placement.capture(self._memory)
 
     def run(self, values: Mapping[Tensor, Value]) -> None:
         for tensor, array in self.inputs.items():
@@ -44,13 +44,13 @@ class Plan:
     def profile(self, start_us: float) -> list[KernelRecord]:
         """Time each launch by itself. This overwrites the results."""
         records, (peak_bytes, peak_flops) = [], self._device.peaks()
-        for step, action in zip(self.stage.steps, self.placement.actions(self._memory), strict=True):
-            launch = step.launch
+        nodes = {step.launch: step.nodes for step in self.stage.steps}
+        for launch, action in zip(self.placement.launches, self.placement.actions(self._memory), strict=True):
             taken = self._device.microseconds(self._device.capture([action] * _PROFILED_REPEATS)) / _PROFILED_REPEATS
             floor = max(launch.bytes / peak_bytes, launch.flops / peak_flops)
             records.append(
                 KernelRecord(
-                    launch.name, step.nodes, start_us, taken, int(launch.bytes), int(launch.flops), floor / taken
+                    launch.name, nodes[launch], start_us, taken, int(launch.bytes), int(launch.flops), floor / taken
                 )
             )
             start_us += taken

@@ -115,6 +115,7 @@ class Program:
             while True:
                 stage = StageTracer(self._blueprint, context, values, self._output_type, fixed=fixed).trace(start)
                 if not context.tuner.run_trials():
+                    stage.tuned = (start, fixed) not in self._tuned
                     self._tuned.add((start, fixed))
                     return stage
         finally:

@@ -82,6 +82,7 @@ class Stage:
     inputs: dict[Tensor, Load]
     results: dict[Tensor, Load] = field(default_factory=dict)
     host_results: dict[Tensor, Value] = field(default_factory=dict)
+    tuned: bool = False
 
 
 class StageTracer:
@@ -313,7 +314,7 @@ def _with_marks(expr: Expr, shape: Sizes) -> Expr:
 def _needed(steps: list[Step], buffers: set[Any]) -> list[Step]:
     kept = []
     for step in reversed(steps):
-        if step.launch.writes in buffers:
+        if not buffers.isdisjoint(step.launch.writes):
             buffers.update(step.launch.reads)
             kept.append(step)
     return kept[::-1]

@@ -51,22 +51,21 @@ class Tuner:
     def run_trials(self) -> bool:
         """Time what was set aside. Returns whether there was anything."""
         trials, self._trials, self.exploring = self._trials, {}, False
+        if not trials:
+            return False
+        device = self._device
         everything = [launch for trial in trials.values() for launches in trial.values() for launch in launches]
-        self._device.load(launch for launch in everything if isinstance(launch, Kernel))
-        upload_weights(self._device, everything)
-        placements = {p: {way: Placement(self._device, each) for way, each in t.items()} for p, t in trials.items()}
-        if placements:
-            scratch = self._device.allocate(max(each.size for trial in placements.values() for each in trial.values()))
-        for problem, trial in placements.items():
-            times = {
-                choice: self._device.microseconds(self._device.capture(placement.actions(scratch) * _REPEATS))
-                for choice, placement in trial.items()
-            }
-            best = self._choices[problem] = min(times, key=times.__getitem__)
-            self._disk.put(problem, json.dumps(best).encode())
-        if placements:
-            self._device.finish(check_indices=True)  # the trials read arbitrary indices
-        return bool(trials)
+        device.load(launch for launch in everything if isinstance(launch, Kernel))
+        upload_weights(device, everything)
+        placements = {p: {way: Placement(device, each) for way, each in t.items()} for p, t in trials.items()}
+        scratch = device.allocate(max(each.size for trial in placements.values() for each in trial.values()))
+        with device.ignoring_faults():
+            for problem, trial in placements.items():
+                replays = {choice: device.capture(each.actions(scratch) * _REPEATS) for choice, each in trial.items()}
+                times = {choice: device.microseconds(replay) for choice, replay in replays.items()}
+                best = self._choices[problem] = min(times, key=times.__getitem__)
+                self._disk.put(problem, json.dumps(best).encode())
+        return True
 
     def stop_exploring(self) -> None:
         self._trials, self.exploring = {}, False

@@ -102,8 +102,13 @@ def long_reductions(expr: Expr) -> list[tuple[Reduce, int]]:
     return found
 
 
-def team_kernel(expr: Expr, out: Load, target: Target, *, quick: bool) -> Kernel:
-    """Teams of threads share each reduction, and then the row of results that it is broadcast over."""
+def team_kernel(
+    expr: Expr, out: Load, target: Target, *, quick: bool, sequel: tuple[Expr, Load] | None = None
+) -> Kernel:
+    """Teams of threads share each reduction, and then the row of results that it is broadcast over.
+
+    `sequel` is a second result, of the same shape, that is a pointwise function of `out`.
+    """
     reductions, order = long_reductions(expr), _order(out)
     outer = [axis for axis in order if any(axes >> axis & 1 for _, axes in reductions)]
     inner = [axis for axis in order if axis not in outer and out.shape[axis] != 1]
@@ -132,7 +137,11 @@ def team_kernel(expr: Expr, out: Load, target: Target, *, quick: bool) -> Kernel
 
     def write(cell: Point, guard: str) -> None:
         full = [cell[inner.index(axis)] if axis in inner else index for axis, index in enumerate(point)]
-        code.store(out, full, code.value(expr, full), both(active, guard))
+        value = code.value(expr, full)
+        code.store(out, full, value, both(active, guard))
+        if sequel:
+            code.substitutes = {out.buffer: value}
+            code.store(sequel[1], full, code.value(sequel[0], full), both(active, guard))
 
     if inner:
         code.share_out([out.shape[axis] for axis in inner], vector_width(out, inner[-1]), write)

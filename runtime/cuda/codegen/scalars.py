@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from onnx_opt.runtime.cuda.trace.expressions import NIBBLES, Apply
+from onnx_opt.runtime.cuda.trace.expressions import NIBBLES, Apply, Scalar
 
 _FLOATS = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double"}
 _FLOATS |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
@@ -39,11 +39,13 @@ _FORMULAS = {
     "isnan": "{0} != {0}",
     "isinf": "op::absolute({0}) == INFINITE",
     "where": "{0} ? {1} : {2}",
+    "dequantize": "(float({0}) - float({2})) * float({1})",
     "gelu": "op::gelu({0})",
     "gelu_tanh": "op::gelu_tanh({0})",
 }
-# Exact to a few units of float32's last place, which the 16-bit operands and results cannot show.
+# Approximations whose error is well below the rounding of a 16-bit result.
 _QUICK = {"divide": "{0} * quick_reciprocal({1})", "exp": "quick_exp({0})", "gelu_tanh": "op::quick_gelu_tanh({0})"}
+_QUICK |= {"gelu": "op::quick_gelu({0})"}
 
 FUNCTIONS = frozenset({*_OPERATORS, *_MATH, *_HELPERS, *_HELPERS_OF_INTEGERS, *_FORMULAS, "invert"})
 
@@ -55,10 +57,8 @@ def storage_type(dtype: DType) -> str:
 
 
 def register_dtype(dtype: DType) -> DType:
-    """Narrow floats are computed as float32."""
-    if dtype in NIBBLES:
-        return dtypes.INT32
-    return FLOAT32 if dtypes.is_float(dtype) and dtype != FLOAT64 else dtype
+    """Narrow floats and 4-bit integers are computed as float32."""
+    return FLOAT32 if dtype in NIBBLES or (dtypes.is_float(dtype) and dtype != FLOAT64) else dtype
 
 
 def register_type(dtype: DType) -> str:
@@ -71,6 +71,8 @@ def formula(expr: Apply, operands: list[str], *, quick: bool) -> str:
         return _cast(operands[0], expr.operands[0].dtype, dtype)
     if quick and function in _QUICK and register_dtype(dtype) == FLOAT32:
         return _QUICK[function].format(*operands)
+    if function == "dequantize" and isinstance(zero := expr.operands[2], Scalar) and zero.value == 0:
+        return f"float({operands[0]}) * {operands[1]}"
     if function == "invert":
         return ("!" if dtype == BOOL else "~") + operands[0]
     if function in _MATH and not dtypes.is_float(dtype):  # rounding an integer

@@ -74,7 +74,7 @@ class Source:
         self._declarations: list[str] = []
         self._arguments: list[Pointer | np.generic | FaultFlag] = []
         self._reads: dict[Buffer, int] = {}
-        self._written: Load | None = None
+        self._writes: dict[Buffer, int] = {}
         self._largest = 0
 
     def line(self, text: str) -> None:
@@ -179,10 +179,8 @@ class Source:
         """An argument that points at the view's start, and the elements that remain to be skipped."""
         buffer = view.buffer
         self.reach(buffer.size)
-        if written:
-            self._written = view
-        else:
-            self._reads[buffer] = max(self._reads.get(buffer, 0), touched_bytes(view))
+        traffic = self._writes if written else self._reads
+        traffic[buffer] = max(traffic.get(buffer, 0), touched_bytes(view))
         skipped = int(view.offset) % 2 if buffer.dtype in NIBBLES else 0
         start = Pointer(buffer, (int(view.offset) - skipped) * dtypes.bits(buffer.dtype) // 8)
         # Without __restrict__, no load is moved above the wait for the kernel before.
@@ -203,7 +201,6 @@ class Source:
         attributes: str = "",
         shared_bytes: int = 0,
     ) -> Kernel:
-        assert self._written is not None
         bits = 32 if max(self._largest, grid[0] * threads) <= _LARGEST_INT32_INDEX else 64
         text = "\n".join(
             [
@@ -215,10 +212,10 @@ class Source:
                 "}\n",
             ]
         )
-        traffic = sum(self._reads.values()) + touched_bytes(self._written)
+        traffic = sum(self._reads.values()) + sum(self._writes.values())
         blocks = (int(grid[0]), int(grid[1]), int(grid[2]))
         return Kernel(
-            name, text, self._arguments, blocks, threads, shared_bytes, list(self._reads), self._written.buffer, traffic
+            name, text, self._arguments, blocks, threads, shared_bytes, list(self._reads), list(self._writes), traffic
         )
 
     def _parameter(self, key: Hashable, ctype: str, argument: Pointer | np.generic | FaultFlag) -> str:

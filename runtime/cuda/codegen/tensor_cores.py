@@ -19,7 +19,7 @@ from onnx_opt.runtime.cuda.trace.sizes import Varying, ceil_div, divides, round_
 CHUNK_BYTES, _STAGE_BYTES, _STEP_BYTES = 16, 128, 32
 _OWNED_COLUMNS, _COLUMN_GROUP = 8, 32
 _PTX_TYPES = {"i8": "s8"}
-_CANDIDATES = 4
+_CANDIDATES, _REGISTERS = 4, 65536
 # Weights up to this size are read through L1. All blocks reading the same few lines would queue at L2.
 _CACHED_BYTES = 32 * 1024
 
@@ -37,6 +37,8 @@ class Operands:
     raw: Load | None = None
     """If `a` is a pointwise expression, the one operand of it that is copied; the rest is applied in shared memory."""
     overlapping: bool = False
+    packed: Expr | None = None
+    """What `b` holds, as [1, columns, blocks, block], if it is unpacked on its way into shared memory instead."""
 
     @property
     def rows(self) -> int:
@@ -87,6 +89,12 @@ def kernel(
     return _Writer(operands, tiling, target, quick).write(sums, epilogue, out)
 
 
+def launch_bounds(target: Target, threads: int, registers: int, shared_bytes: int, parts: int) -> str:
+    """Asks the compiler for as many resident blocks as `registers` for each thread and the shared memory allow."""
+    resident = max(1, min(_REGISTERS // (threads * registers), target.shared_bytes // (shared_bytes + 1024)))
+    return f"__launch_bounds__({threads}, {resident})" + (f" __cluster_dims__(1, {parts}, 1)" if parts > 1 else "")
+
+
 class _Writer:
     def __init__(self, operands: Operands, tiling: Tiling, target: Target, quick: bool) -> None:
         self._operands, self._tiling, self._target, self._code = operands, tiling, target, Emitter(quick=quick)
@@ -115,21 +123,19 @@ class _Writer:
         span = f"{first}, {last} - {first}" if tiling.parts > 1 else f"0, {tiles}"
         steps = min(ceil_div(typical(self._inner) * operands.a_type.itemsize, _STEP_BYTES), 4)
         steps = 4 if isinstance(self._inner, Varying) else steps
-        weight = str(operands.b.buffer.contents is not None).lower()
+        weight = str(bool(operands.b.buffer.contents or operands.packed)).lower()
         code.line(f"P::run<{weight}, {steps}>(sums, shared, {span}, copy_a, copy_b, prepare_a, Multiply());")
         if tiling.parts > 1:
             code.line(f"if (!P::gather_parts<{tiling.parts}>(sums, shared)) return;")
         self._write_epilogue(sums, epilogue, out)
-        registers = 64 + tiling.columns // 2
-        resident = max(1, min(65536 // (self._threads * registers), self._target.shared_bytes // shared_bytes))
+        registers = 32 + 3 * tiling.columns // 4
         result = code.finish(
             "product",
             (math.prod(counts), tiling.parts, self._batches),
             self._threads,
             header="product.cuh",
             preamble=self._warpgroup_mma(types),
-            attributes=f"__launch_bounds__({self._threads}, {resident})"
-            + (f" __cluster_dims__(1, {tiling.parts}, 1)" if tiling.parts > 1 else ""),
+            attributes=launch_bounds(self._target, self._threads, registers, shared_bytes, tiling.parts),
             shared_bytes=shared_bytes,
         )
         result.flops = int(2 * self._batches * operands.rows * self._columns * self._inner)
@@ -168,20 +174,22 @@ class _Writer:
             self._clamped(self._left, f"P::copied_column({turn})", self._columns, tiling.columns)
             for turn in range(tiling.columns * 8 // self._threads)
         ]
-        with code.block("const auto copy_a = [&](int tile, u32 stage) {", "};"):
+        with code.block("const auto copy_a = [&](int tile, u8* stage) {", "};"):
             inner, inside = self._inner_point(inner_shape)
             for turn, row in enumerate(rows):
                 source, guard = code.address(
                     operands.raw or operands.a, [self._batch, *row, *inner], both(inside, places[turn][1])
                 )
                 self._copy(turn, source, guard, cached=operands.overlapping)
-        with code.block("const auto copy_b = [&](int tile, u32 stage) {", "};"):
-            inner, inside = self._inner_point((self._inner,))
-            for turn, (column, exists) in enumerate(columns):
-                source, guard = code.address(operands.b, [self._batch, Index.of(column), *inner], both(inside, exists))
-                self._copy(
-                    turn, source, guard, cached=typical(operands.b.size) * operands.a_type.itemsize <= _CACHED_BYTES
-                )
+        with code.block("const auto copy_b = [&](int tile, u8* stage) {", "};"):
+            if operands.packed:
+                self._write_unpacking(operands.packed, columns)
+            else:
+                inner, inside = self._inner_point((self._inner,))
+                small = typical(operands.b.size) * operands.a_type.itemsize <= _CACHED_BYTES
+                for turn, (column, exists) in enumerate(columns):
+                    point = [self._batch, Index.of(column), *inner]
+                    self._copy(turn, *code.address(operands.b, point, both(inside, exists)), cached=small)
         with code.block("const auto prepare_a = [&](int tile, u8* stage) {", "};"):
             if operands.raw:
                 inner, inside = self._inner_point(inner_shape)
@@ -189,7 +197,9 @@ class _Writer:
                     self._write_prologue(operands.raw, turn, [self._batch, *row, *inner], inside)
 
     def _copy(self, turn: int, source: str, guard: str, *, cached: bool) -> None:
-        self._code.line(f"copy_async{'_cached' * cached}(stage + P::copied_offset({turn}), {source}, {guard});")
+        self._code.line(
+            f"copy_async{'_cached' * cached}(shared_address(stage) + P::copied_offset({turn}), {source}, {guard});"
+        )
 
     def _inner_point(self, shape: tuple[int, ...]) -> tuple[list[Index], str]:
         code, chunks = self._code, self._inner // self._chunk
@@ -197,6 +207,14 @@ class _Writer:
         point = code.split(chunk, (*shape[:-1], shape[-1] // self._chunk))
         point[-1] = combine(point[-1:], [self._chunk])._replace(lane=1)
         return point, "" if divides(8, chunks) else code.define("bool", f"{chunk} < {code.integer(chunks)}")
+
+    def _write_unpacking(self, packed: Expr, columns: list[tuple[str, str]]) -> None:
+        code, (inner, inside) = self._code, self._inner_point(packed.shape[2:])
+        values = [code.value(packed, [self._batch, Index.of(column), *inner], inside) for column, _ in columns]
+        for turn, value in enumerate(values):
+            row = code.variable("float", f"{inside or 'true'} ? {value} : 0.f", per_lane=True).removesuffix(f"[{LANE}]")
+            place = f"reinterpret_cast<{storage_type(self._operands.a_type)}*>(stage + P::copied_offset({turn}))"
+            code.line(f"store({place}, 0, {row});")
 
     def _write_prologue(self, raw: Load, turn: int, point: Point, inside: str) -> None:
         code, name, ctype = self._code, self._code.name(), register_type(self._operands.a.dtype)

@@ -1,123 +1,209 @@
 // Attention for one head and 16 * WARPS queries, with the softmax computed on the fly.
 #pragma once
-#include "common.cuh"
+#include "tiles.cuh"
 
 constexpr int KEYS = 64;
 
 template <class T>
 struct Rows {
-  T* first;
+  const T* first;
   idx stride;
   idx count;
 };
 
-// A tile in shared memory. Rows are padded to whole tensor-core steps, and by 16 bytes against bank conflicts.
-template <int WIDTH>
-struct Tile {
-  static constexpr int STEPS = (WIDTH + 15) / 16, PITCH = STEPS * 32 + 16;
+// HEIGHT rows of WIDTH elements in shared memory, as swizzled panels of 64 columns.
+template <int HEIGHT, int WIDTH>
+struct Panels {
+  static constexpr int COUNT = (WIDTH + 63) / 64, STEPS = (WIDTH + 15) / 16, PANEL = HEIGHT * 128, BYTES = COUNT * PANEL;
 
-  template <int HEIGHT, int THREADS, class T>
-  static DEVICE void copy(u32 tile, Rows<const T> rows, idx top) {
-    constexpr int CHUNKS = 2 * STEPS;
-    UNROLL for (int start = 0; start < HEIGHT * CHUNKS; start += THREADS) {
-      const int at = start + threadIdx.x, row = at / CHUNKS, chunk = at % CHUNKS;
-      if (HEIGHT * CHUNKS % THREADS == 0 || row < HEIGHT)
-        copy_async(tile + row * PITCH + chunk * 16, rows.first + (top + row) * rows.stride + chunk * 8,
-                   top + row < rows.count && chunk * 8 < WIDTH);
+  static DEVICE u32 offset(int row, int chunk) { return chunk / 8 * PANEL + swizzled(row, chunk % 8); }
+
+  template <int THREADS, class T>
+  static DEVICE void copy(u32 tile, Rows<T> rows, idx top) {
+    UNROLL for (int panel = 0; panel < COUNT; ++panel) UNROLL for (int turn = 0; turn < HEIGHT * 8 / THREADS; ++turn) {
+      const int row = threadIdx.x / 8 + turn * (THREADS / 8), chunk = 8 * panel + threadIdx.x % 8;
+      copy_async(tile + offset(row, chunk), rows.first + (top + row) * rows.stride + chunk * 8,
+                 top + row < rows.count && chunk * 8 < WIDTH);
     }
   }
 };
 
-template <class Join>
-DEVICE float across_quad(float value, Join join) { return across_team<4, 1, 32>(value, join); }
+// The blocks of a cluster take turns at the keys if PARTS > 1. With CAUSAL, query i sees the keys up to i + past.
+template <class T, int HEAD, int VALUE_HEAD, int WARPS, int PARTS, bool CAUSAL>
+struct Attention {
+  static constexpr int QUERIES = 16 * WARPS, THREADS = 32 * WARPS;
+  using Q = Panels<QUERIES, HEAD>;
+  using K = Panels<KEYS, HEAD>;
+  using V = Panels<KEYS, VALUE_HEAD>;
+  static constexpr int STAGE = K::BYTES + V::BYTES, SUMS = 32 * V::COUNT;
 
-// `score(query, key, product)` applies the scale and the mask. With CAUSAL, query i sees the keys up to i + past.
-template <class T, int HEAD, int VALUE_HEAD, int WARPS, bool CAUSAL, class Score>
-DEVICE void attend(Rows<const T> q, Rows<const T> k, Rows<const T> v, Rows<T> out, idx top, idx past, u8* shared,
-                   Score score) {
-  using K = Tile<HEAD>;
-  using V = Tile<VALUE_HEAD>;
-  constexpr int QUERIES = 16 * WARPS, THREADS = 32 * WARPS, STAGE = KEYS * (K::PITCH + V::PITCH);
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const u32 q_tile = shared_address(shared), stages = q_tile + QUERIES * K::PITCH;
-  const idx seen = CAUSAL ? op::minimum<idx>(k.count, top + QUERIES + past) : k.count;
-  const idx first_query = top + 16 * warp;
-  const auto fetch = [&](idx key) {
-    const u32 stage = stages + key / KEYS % 2 * STAGE;
-    K::template copy<KEYS, THREADS>(stage, k, key);
-    V::template copy<KEYS, THREADS>(stage + KEYS * K::PITCH, v, key);
-    commit_copies();
-  };
+  // A thread holds two of its warp's rows; the four threads of a quad share them.
+  float sums[SUMS], peak[2], total[2];
 
-  follow_previous_kernel();
-  K::template copy<QUERIES, THREADS>(q_tile, q, top);
-  fetch(0);
-  u32 queries[K::STEPS][4];
-  float sums[2 * V::STEPS][4] = {}, peak[2] = {-INFINITE, -INFINITE}, total[2] = {};
-
-  for (idx key = 0; key < seen; key += KEYS) {
-    await_copies<0>();
-    __syncthreads();
-    if (key + KEYS < seen) fetch(key + KEYS);
-    if (key == 0) UNROLL for (int step = 0; step < K::STEPS; ++step)
-      load_matrices(queries[step], q_tile + (16 * warp + lane % 16) * K::PITCH + step * 32 + lane / 16 * 16);
-    if (first_query >= q.count || (CAUSAL && key > first_query + 15 + past)) continue;
-
-    const u32 k_tile = stages + key / KEYS % 2 * STAGE, v_tile = k_tile + KEYS * K::PITCH;
-    float scores[KEYS / 8][4] = {};
-    UNROLL for (int step = 0; step < K::STEPS; ++step) UNROLL for (int pair = 0; pair < KEYS / 16; ++pair) {
-      u32 keys[4];
-      load_matrices(keys, k_tile + (16 * pair + lane / 16 * 8 + lane % 8) * K::PITCH + step * 32 + lane / 8 % 2 * 16);
-      warp_mma((T*)0, (T*)0, scores[2 * pair], queries[step], keys[0], keys[1]);
-      warp_mma((T*)0, (T*)0, scores[2 * pair + 1], queries[step], keys[2], keys[3]);
-    }
-
-    const bool whole = key + KEYS <= k.count && (!CAUSAL || key + KEYS - 1 <= first_query + past);
-    const auto apply_scores = [&](bool inside) {
-      UNROLL for (int group = 0; group < KEYS / 8; ++group) UNROLL for (int cell = 0; cell < 4; ++cell) {
-        const idx query = op::minimum<idx>(first_query + lane / 4 + cell / 2 * 8, q.count - 1);
-        const idx column = key + 8 * group + lane % 4 * 2 + cell % 2;
-        const bool visible = inside || (column < k.count && (!CAUSAL || column <= query + past));
-        scores[group][cell] = visible ? score(query, column, scores[group][cell]) : -INFINITE;
+  // `score(query, key, product)` applies the scale and the mask. `write(query, column, values)` takes eight results.
+  template <class Score, class Write>
+  DEVICE void run(Rows<T> q, Rows<T> k, Rows<T> v, idx top, idx past, u8* shared, Score score, Write write) {
+    const u32 q_tile = shared_address(shared), stages = q_tile + Q::BYTES;
+    const idx seen = CAUSAL ? op::minimum<idx>(k.count, top + QUERIES + past) : k.count;
+    const idx first_key = PARTS > 1 ? KEYS * blockIdx.y : 0, first_query = top + threadIdx.x / 32 * 16;
+    const idx group_query = top + threadIdx.x / 128 * 64;
+    const auto fetch = [&](idx key, u32 stage) {
+      if (key < seen) {
+        K::template copy<THREADS>(stage, k, key);
+        V::template copy<THREADS>(stage + K::BYTES, v, key);
       }
+      commit_copies();
     };
-    whole ? apply_scores(true) : apply_scores(false);
+    LANES(SUMS) sums[lane] = 0;
+    LANES(2) peak[lane] = -INFINITE, total[lane] = 0;
 
+    follow_previous_kernel();
+    Q::template copy<THREADS>(q_tile, q, top);
+    fetch(first_key, stages);
+    fetch(first_key + PARTS * KEYS, stages + STAGE);
+    int turn = 0;
+    _Pragma("unroll 1") for (idx key = first_key; key < seen; key += PARTS * KEYS, turn ^= 1) {
+      const u32 stage = stages + turn * STAGE;
+      await_copies<1>();
+      publish_tiles();
+      if (group_query < q.count && (!CAUSAL || key < group_query + 64 + past)) {
+        float scores[KEYS / 2];
+        multiply_keys(scores, q_tile, stage);
+        const auto apply = [&](bool whole) {
+          LANES(KEYS / 2) {
+            const idx query = op::minimum<idx>(first_query + threadIdx.x % 32 / 4 + lane / 2 % 2 * 8, q.count - 1);
+            const idx column = key + lane / 4 * 8 + threadIdx.x % 4 * 2 + lane % 2;
+            const bool visible = whole || (column < k.count && (!CAUSAL || column <= query + past));
+            scores[lane] = visible ? score(query, column, scores[lane]) : -INFINITE;
+          }
+        };
+        key + KEYS <= k.count && (!CAUSAL || key + KEYS - 1 <= first_query + past) ? apply(true) : apply(false);
+        exponentiate(scores);
+        add_values(scores, stage + K::BYTES);
+      }
+      __syncthreads();
+      fetch(key + 2 * PARTS * KEYS, stage);
+    }
+    await_copies<0>();
+    if (first_key >= seen) __syncthreads();  // the queries' copies must land before their space is reused
+    if constexpr (PARTS > 1)
+      if (!join_parts(shared)) return;
+    finish(first_query, q.count, write);
+  }
+
+  // Moves the running maximum of a row. Returns the factor that this applies to what was summed so far.
+  DEVICE float raise_peak(int half, float candidate, float& shift) {
+    const float highest = fmaxf(peak[half], candidate);
+    shift = highest == -INFINITE ? 0 : highest;
+    const float fade = quick_exp(peak[half] - shift);
+    peak[half] = highest;
+    total[half] *= fade;
+    return fade;
+  }
+
+  DEVICE void exponentiate(float (&scores)[KEYS / 2]) {
+    float highest[2] = {-INFINITE, -INFINITE}, shift[2], fade[2];
+    LANES(KEYS / 2) highest[lane / 2 % 2] = fmaxf(highest[lane / 2 % 2], scores[lane]);
+    LANES(2) fade[lane] = raise_peak(lane, across_team<4, 1, 32>(highest[lane], op::maximum_of()), shift[lane]);
+    LANES(KEYS / 2) total[lane / 2 % 2] += scores[lane] = quick_exp(scores[lane] - shift[lane / 2 % 2]);
+    LANES(SUMS) sums[lane] *= fade[lane / 2 % 2];
+  }
+
+  template <class Write>
+  DEVICE void finish(idx first_query, idx queries, Write write) {
+    const int quad = threadIdx.x % 4;
     UNROLL for (int half = 0; half < 2; ++half) {
-      float highest = peak[half];
-      UNROLL for (int group = 0; group < KEYS / 8; ++group)
-        highest = fmaxf(highest, fmaxf(scores[group][2 * half], scores[group][2 * half + 1]));
-      highest = across_quad(highest, op::maximum_of());
-      const float shift = highest == -INFINITE ? 0 : highest, fade = quick_exp(peak[half] - shift);
-      peak[half] = highest;
-      total[half] *= fade;
-      UNROLL for (int cell = 2 * half; cell < 2 * half + 2; ++cell) {
-        UNROLL for (int group = 0; group < KEYS / 8; ++group)
-          total[half] += scores[group][cell] = quick_exp(scores[group][cell] - shift);
-        UNROLL for (int group = 0; group < 2 * V::STEPS; ++group) sums[group][cell] *= fade;
+      const float all = across_team<4, 1, 32>(total[half], op::add_of());
+      const float scale = all == 0 ? 0 : quick_reciprocal(all);  // a row may see no key
+      const idx query = first_query + threadIdx.x % 32 / 4 + 8 * half;
+      UNROLL for (int group = 0; group < (VALUE_HEAD + 31) / 32; ++group) {
+        // The quad transposes its pairs, so that each thread has eight neighbours to store at once.
+        Vector<u32, 4> pairs;
+        LANES(4) {
+          const float* pair = sums + 16 * group + 4 * lane + 2 * half;
+          pairs.items[lane] = T::pair(pair[0] * scale, pair[1] * scale);
+        }
+        UNROLL for (int bit = 1; bit <= 2; bit *= 2) LANES(4) if (!(lane & bit)) {
+          u32 &low = pairs.items[lane], &high = pairs.items[lane | bit];
+          const u32 received = __shfl_xor_sync(~0u, quad & bit ? low : high, bit);
+          low = quad & bit ? received : low, high = quad & bit ? high : received;
+        }
+        const int column = 32 * group + 8 * quad;
+        if (query < queries && column < VALUE_HEAD) write(query, column / 8, bit_cast<Vector<T, 8>>(pairs).items);
       }
     }
+  }
 
+#ifdef HAS_WARPGROUPS
+  DEVICE void multiply_keys(float (&scores)[KEYS / 2], u32 q_tile, u32 k_tile) {
+    const u64 a = tile_descriptor(q_tile + threadIdx.x / 128 * 64 * 128), b = tile_descriptor(k_tile);
+    begin_warpgroup_mma();
+    UNROLL for (int step = 0; step < K::STEPS; ++step)
+      warpgroup_mma_64((T*)0, scores, a + (step / 4 * Q::PANEL + step % 4 * 32) / 16,
+                       b + (step / 4 * K::PANEL + step % 4 * 32) / 16, step > 0);
+    commit_warpgroup_mma();
+    await_warpgroup_mma<0>();
+    LANES(KEYS / 2) pin(scores[lane]);
+  }
+
+  DEVICE void add_values(const float (&weights)[KEYS / 2], u32 v_tile) {
+    u32 packed[KEYS / 4];
+    LANES(KEYS / 4) packed[lane] = T::pair(weights[2 * lane], weights[2 * lane + 1]), pin(packed[lane]);
+    LANES(SUMS) pin(sums[lane]);
+    begin_warpgroup_mma();
+    UNROLL for (int step = 0; step < KEYS / 16; ++step) UNROLL for (int panel = 0; panel < V::COUNT; ++panel)
+      warpgroup_mma_64_by_columns((T*)0, sums + 32 * panel, packed + 4 * step,
+                                  tile_descriptor(v_tile + panel * V::PANEL + step * 16 * 128));
+    commit_warpgroup_mma();
+    await_warpgroup_mma<0>();
+    LANES(SUMS) pin(sums[lane]);
+  }
+
+  // Returns whether this warp got the results of its rows.
+  DEVICE bool join_parts(u8* shared) {
+    const bool owner = threadIdx.x / 32 % PARTS == blockIdx.y;
+    auto* mine = reinterpret_cast<Vector<float, 4>*>(shared) + threadIdx.x;
+    if (!owner) {
+      mine[0] = {peak[0], peak[1], total[0], total[1]};
+      LANES(SUMS / 4)
+        mine[(lane + 1) * THREADS] = {sums[4 * lane], sums[4 * lane + 1], sums[4 * lane + 2], sums[4 * lane + 3]};
+    }
+    sync_cluster();
+    if (owner) _Pragma("unroll 1") for (int other = 1; other < PARTS; ++other) {
+      u32 words[SUMS / 4 + 1][4];
+      LANES(SUMS / 4 + 1) load_from_block(words[lane], shared_address(mine + lane * THREADS), (blockIdx.y + other) % PARTS);
+      float fade[2], theirs[2];
+      LANES(2) {
+        float shift;
+        fade[lane] = raise_peak(lane, bit_cast<float>(words[0][lane]), shift);
+        theirs[lane] = quick_exp(bit_cast<float>(words[0][lane]) - shift);
+        total[lane] += theirs[lane] * bit_cast<float>(words[0][2 + lane]);
+      }
+      LANES(SUMS)
+        sums[lane] = sums[lane] * fade[lane / 2 % 2] + bit_cast<float>(words[lane / 4 + 1][lane % 4]) * theirs[lane / 2 % 2];
+    }
+    sync_cluster();
+    return owner;
+  }
+#else
+  DEVICE void multiply_keys(float (&scores)[KEYS / 2], u32 q_tile, u32 k_tile) {
+    LANES(KEYS / 2) scores[lane] = 0;
+    UNROLL for (int step = 0; step < K::STEPS; ++step)
+      warp_step<T, T, KEYS>(scores, q_tile + step / 4 * Q::PANEL, k_tile + step / 4 * K::PANEL, step % 4);
+  }
+
+  DEVICE void add_values(const float (&weights)[KEYS / 2], u32 v_tile) {
     UNROLL for (int step = 0; step < KEYS / 16; ++step) {
-      const float(&left)[4] = scores[2 * step], (&right)[4] = scores[2 * step + 1];
-      const u32 weights[4] = {T::pair(left[0], left[1]), T::pair(left[2], left[3]), T::pair(right[0], right[1]),
-                              T::pair(right[2], right[3])};
+      u32 packed[4], values[4];
+      LANES(4) packed[lane] = T::pair(weights[8 * step + 2 * lane], weights[8 * step + 2 * lane + 1]);
       UNROLL for (int pair = 0; pair < V::STEPS; ++pair) {
-        u32 values[4];
-        load_matrices<true>(values, v_tile + (16 * step + lane % 16) * V::PITCH + pair * 32 + lane / 16 * 16);
-        warp_mma((T*)0, (T*)0, sums[2 * pair], weights, values[0], values[1]);
-        warp_mma((T*)0, (T*)0, sums[2 * pair + 1], weights, values[2], values[3]);
+        load_matrices<true>(values, v_tile + V::offset(16 * step + threadIdx.x % 16, 2 * pair + threadIdx.x % 32 / 16));
+        warp_mma((T*)0, (T*)0, sums + 8 * pair, packed, values[0], values[1]);
+        warp_mma((T*)0, (T*)0, sums + 8 * pair + 4, packed, values[2], values[3]);
       }
     }
   }
-  await_copies<0>();
 
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const float all = across_quad(total[half], op::add_of()), scale = all == 0 ? 0 : 1 / all;  // a row may see no key
-    const idx query = first_query + lane / 4 + 8 * half;
-    if (query < q.count) UNROLL for (int group = 0; group < VALUE_HEAD / 8; ++group) {
-      const float pair[2] = {sums[group][2 * half] * scale, sums[group][2 * half + 1] * scale};
-      store(out.first, query * out.stride + 8 * group + lane % 4 * 2, pair);
-    }
-  }
-}
+  DEVICE bool join_parts(u8*);
+#endif
+};

@@ -63,6 +63,12 @@ struct float8 {
   u8 bits;
   float8() = default;
   DEVICE float8(float value) {
+#ifdef HAS_FLOAT8
+    if constexpr (EXPONENT == 4) {
+      bits = fabsf(value) > 464 ? 0x7f : to_e4m3_saturating(value);
+      return;
+    }
+#endif
     const u32 raw = bit_cast<u32>(value), size = raw & 0x7fffffff, dropped = 23 - MANTISSA;
     const u32 normal = (size + (1 << (dropped - 1)) - 1 + (size >> dropped & 1) - ((127u - BIAS) << 23)) >> dropped;
     const u32 subnormal = u32(rintf(bit_cast<float>(size) * (1 << (BIAS - 1 + MANTISSA))));
@@ -112,10 +118,16 @@ DEVICE void load(R (&values)[COUNT], const T* data, idx at, bool inside) {
   const auto stored = bit_cast<Vector<T, COUNT>>(load_words<sizeof(T) * COUNT>(data + at, inside));
   LANES(COUNT) values[lane] = stored.items[lane];
 }
-template <class R, int COUNT, bool SIGNED>
-DEVICE void load(R (&values)[COUNT], const nibbles<SIGNED>* data, idx at, bool inside) {
+// A nibble is placed in a float's mantissa, which is several times faster than a conversion.
+template <int COUNT, bool SIGNED>
+DEVICE void load(float (&values)[COUNT], const nibbles<SIGNED>* data, idx at, bool inside) {
   const auto words = load_words<COUNT / 2>(data + (at >> 1), inside);
-  LANES(COUNT) values[lane] = nibbles<SIGNED>::from(words.items[lane / 8], lane % 8);
+  LANES(COUNT) {
+    const u32 unsigned_word = (words.items[lane / 8] ^ (SIGNED ? 0x88888888 : 0)) >> lane % 8 / 4 * 16;
+    const int shift = lane % 4 * 4;
+    const float one = 1 << (23 - shift);
+    values[lane] = bit_cast<float>((unsigned_word & 15 << shift) | bit_cast<u32>(one)) - (one + 8 * SIGNED);
+  }
 }
 
 template <class T, class R, int COUNT>
@@ -179,6 +191,11 @@ template <class T> DEVICE T right_shift(T x, T bits) { return u64(bits) < 8 * si
 DEVICE float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.7071067811865476f)); }
 DEVICE float gelu_argument(float x) { return x * (0.7978845608028654f + 0.035677408136300125f * x * x); }
 DEVICE float gelu_tanh(float x) { return 0.5f * x * (1 + tanhf(gelu_argument(x))); }
+// A fit that stays within 3e-5 of the exact function.
+DEVICE float quick_gelu(float x) {
+  const float square = fminf(x * x, 36);
+  return x * quick_reciprocal(1 + quick_exp2(x * (-2.30109058f + square * (-0.10680373f + square * 0.0010188161f))));
+}
 DEVICE float quick_gelu_tanh(float x) { return x * quick_reciprocal(1 + quick_exp(-2 * gelu_argument(x))); }
 
 struct add_of { template <class T> DEVICE T operator()(T a, T b) const { return a + b; } };

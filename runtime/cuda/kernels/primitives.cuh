@@ -21,6 +21,14 @@ DEVICE u32 to_bf16_pair(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
   return bits;
 }
+#if __CUDA_ARCH__ >= 890
+#define HAS_FLOAT8
+DEVICE u8 to_e4m3_saturating(float value) {
+  u16 bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#endif
 DEVICE float max_or_nan(float a, float b) {
   float value;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(value) : "f"(a), "f"(b));
@@ -94,7 +102,7 @@ DEFINE_MMA(i8, i8, i32, "m16n8k32.row.col.s32.s8.s8.s32", "+r")
 DEFINE_MMA(i8, u8, i32, "m16n8k32.row.col.s32.s8.u8.s32", "+r")
 DEFINE_MMA(u8, i8, i32, "m16n8k32.row.col.s32.u8.s8.s32", "+r")
 DEFINE_MMA(u8, u8, i32, "m16n8k32.row.col.s32.u8.u8.s32", "+r")
-#if __CUDA_ARCH__ >= 890
+#ifdef HAS_FLOAT8
 DEFINE_MMA(e4m3, e4m3, float, "m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f")
 #endif
 
@@ -110,8 +118,28 @@ DEVICE void await_warpgroup_mma() {
 // Keeps the compiler from moving a use of the accumulator across the wait.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(i32& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 // Describes rows of 128 bytes, swizzled in groups of eight.
 DEVICE u64 tile_descriptor(u32 address) { return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
+
+// d[64, 64] += a[64, 16] * b. In the second, a is in registers and b's rows are the inner axis.
+#define EIGHT(d, at) "+f"(d[at]), "+f"(d[at + 1]), "+f"(d[at + 2]), "+f"(d[at + 3]), "+f"(d[at + 4]), "+f"(d[at + 5]), \
+                     "+f"(d[at + 6]), "+f"(d[at + 7])
+#define MMA_64(T) "wgmma.mma_async.sync.aligned.m64n64k16.f32." #T "." #T " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, "  \
+                  "%10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, " \
+                  "%30, %31}, "
+#define DEFINE_WARPGROUP_MMA(T)                                                                                       \
+  DEVICE void warpgroup_mma_64(T*, float* d, u64 a, u64 b, bool accumulate) {                                         \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0;" MMA_64(T) "%32, %33, add, 1, 1, 0, 0; }"                \
+                 : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24) : "l"(a), "l"(b), "r"(int(accumulate)));      \
+  }                                                                                                                   \
+  DEVICE void warpgroup_mma_64_by_columns(T*, float* d, const u32* a, u64 b) {                                        \
+    asm volatile(MMA_64(T) "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                                                   \
+                 : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24)                                               \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                               \
+  }
+DEFINE_WARPGROUP_MMA(f16)
+DEFINE_WARPGROUP_MMA(bf16)
 
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
 DEVICE void load_from_block(u32 (&words)[4], u32 address, u32 rank) {

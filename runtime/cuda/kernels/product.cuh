@@ -1,10 +1,9 @@
 // The tensor-core loop of matrix products and convolutions. Generated code says where the operands
 // lie and what becomes of the sums.
 //
-// A block multiplies ROWS x COLUMNS. A stage holds 128 bytes of the inner axis for each of them, in
-// 16-byte chunks that are swizzled against bank conflicts. Each warp owns 16 rows.
+// A block multiplies ROWS x COLUMNS. A stage holds 128 bytes of the inner axis for each of them.
 #pragma once
-#include "common.cuh"
+#include "tiles.cuh"
 
 template <class A, class B, class Sum, int ROWS, int COLUMNS, int STAGES>
 struct Product {
@@ -21,8 +20,6 @@ struct Product {
   }
   static DEVICE int owned_row(int half) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
 
-  static DEVICE u32 swizzled(int row, int chunk) { return row * 128 + (chunk ^ (row & 7)) * 16; }
-
   // Adds up `count` stages from `first` on. Weights do not depend on the kernel before, so they load early.
   template <bool B_IS_WEIGHT, int STEPS, class CopyA, class CopyB, class PrepareA, class Multiply>
   static DEVICE void run(Sum (&sums)[SUMS], u8* shared, int first, int count, CopyA copy_a, CopyB copy_b,
@@ -31,10 +28,10 @@ struct Product {
     release_next_kernel();
     if (!B_IS_WEIGHT) await_previous_kernel();
     _Pragma("unroll 1") for (int tile = 0; tile < STAGES - 1 && tile < count; ++tile)
-      copy_b(first + tile, base + tile * STAGE_BYTES + A_BYTES);
+      copy_b(first + tile, shared + tile * STAGE_BYTES + A_BYTES);
     if (B_IS_WEIGHT) await_previous_kernel();
     _Pragma("unroll 1") for (int tile = 0; tile < STAGES - 1; ++tile) {
-      if (tile < count) copy_a(first + tile, base + tile * STAGE_BYTES);
+      if (tile < count) copy_a(first + tile, shared + tile * STAGE_BYTES);
       commit_copies();
     }
     LANES(SUMS) sums[lane] = 0;
@@ -44,8 +41,8 @@ struct Product {
       prepare_a(first + tile, shared + stage * STAGE_BYTES);
       begin_stage<STEPS>(sums, base + stage * STAGE_BYTES, warpgroup_mma);
       if (const int next = tile + STAGES - 1; next < count) {
-        copy_a(first + next, base + spare * STAGE_BYTES);
-        copy_b(first + next, base + spare * STAGE_BYTES + A_BYTES);
+        copy_a(first + next, shared + spare * STAGE_BYTES);
+        copy_b(first + next, shared + spare * STAGE_BYTES + A_BYTES);
       }
       commit_copies();
       end_stage<STEPS>(sums, base + stage * STAGE_BYTES);
@@ -57,8 +54,7 @@ struct Product {
 #ifdef HAS_WARPGROUPS
   template <int STEPS, class Multiply>
   static DEVICE void begin_stage(Sum (&sums)[SUMS], u32 stage, Multiply warpgroup_mma) {
-    show_to_tensor_cores();
-    __syncthreads();
+    publish_tiles();
     const u64 a = tile_descriptor(stage + threadIdx.x / 128 * 64 * 128), b = tile_descriptor(stage + A_BYTES);
     LANES(SUMS) pin(sums[lane]);
     begin_warpgroup_mma();
@@ -91,20 +87,11 @@ struct Product {
   }
 #else
   template <int STEPS, class Multiply>
-  static DEVICE void begin_stage(Sum (&)[SUMS], u32, Multiply) { __syncthreads(); }
+  static DEVICE void begin_stage(Sum (&)[SUMS], u32, Multiply) { publish_tiles(); }
 
   template <int STEPS>
   static DEVICE void end_stage(Sum (&sums)[SUMS], u32 stage) {
-    const int lane = threadIdx.x % 32;
-    UNROLL for (int step = 0; step < STEPS; ++step) {
-      u32 a[4], b[4];
-      load_matrices(a, stage + swizzled(threadIdx.x / 32 * 16 + lane % 16, 2 * step + lane / 16));
-      UNROLL for (int pair = 0; pair < COLUMNS / 16; ++pair) {
-        load_matrices(b, stage + A_BYTES + swizzled(16 * pair + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
-        warp_mma((A*)0, (B*)0, sums + 8 * pair, a, b[0], b[1]);
-        warp_mma((A*)0, (B*)0, sums + 8 * pair + 4, a, b[2], b[3]);
-      }
-    }
+    UNROLL for (int step = 0; step < STEPS; ++step) warp_step<A, B, COLUMNS>(sums, stage, stage + A_BYTES, step);
   }
 #endif
 };

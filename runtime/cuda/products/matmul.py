@@ -8,17 +8,18 @@ from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
 from onnx_opt.runtime.cuda.codegen.tensor_cores import CHUNK_BYTES, Operands
 from onnx_opt.runtime.cuda.launches import Activation, MatmulCall
+from onnx_opt.runtime.cuda.products import quantized
 from onnx_opt.runtime.cuda.products.product import Product
 from onnx_opt.runtime.cuda.trace import movement, operations
 from onnx_opt.runtime.cuda.trace.builder import Builder
-from onnx_opt.runtime.cuda.trace.expressions import HALVES, Apply, Expr, Load, Reduce, Scalar, cast, walk
-from onnx_opt.runtime.cuda.trace.sizes import Sizes, Varying, divides, round_up
+from onnx_opt.runtime.cuda.trace.expressions import FLOAT8S, HALVES, Apply, Expr, Load, Reduce, Scalar, cast, walk
+from onnx_opt.runtime.cuda.trace.sizes import Sizes, Varying, divides, round_up, typical
 from onnx_opt.runtime.cuda.trace.weights import repacked
 
 SHORTEST_INNER = 8
 """Shorter sums, such as the angles of a rotary embedding, are ordinary arithmetic in full precision."""
 MOST_BATCHES = 65535
-_PADDED_FROM = 16
+_PADDED_FROM, _FEW_ROWS, _FLOAT8_CORES = 16, 4, 89
 
 
 def operand_type(builder: Builder, expr: Expr) -> DType:
@@ -27,7 +28,7 @@ def operand_type(builder: Builder, expr: Expr) -> DType:
 
 def chunk_of(dtype: DType) -> int:
     """Elements in one of the tensor-core kernel's loads; 1 for the types that it lacks."""
-    return CHUNK_BYTES // dtype.itemsize if dtype in (*HALVES, INT8, UINT8) else 1
+    return CHUNK_BYTES // dtype.itemsize if dtype in (*HALVES, INT8, UINT8, FLOAT8S[0]) else 1
 
 
 def is_aligned(expr: Expr, dtype: DType) -> bool:
@@ -85,9 +86,28 @@ def product(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
     return operations.reshape(builder, result, shape)
 
 
-def rows_by_matrix(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Load:
+def rows_by_matrix(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
     """[..., K] by [1, N, K], as [rows, N]."""
-    return _planned(builder, _stacked(builder, a, (1, -1, a.shape[-1])), b, dtype)
+    sizes, factors = (1, -1, a.shape[-1]), (quantized.float8_factors(a), quantized.float8_factors(b))
+    if factors[0] and factors[1] and not factors[0][1].axes and builder.context.target.capability >= _FLOAT8_CORES:
+        sums = _planned(builder, _stacked(builder, factors[0][0], sizes), factors[1][0], FLOAT32)
+        a_scale = movement.remap(factors[0][1], sums.shape, [None, None])
+        scale = Apply("multiply", FLOAT32, a_scale, movement.remap(factors[1][1], sums.shape, [None, (1, 1)]))
+        return cast(Apply("multiply", FLOAT32, sums, scale), dtype)
+    a, packed = _stacked(builder, a, sizes), quantized.packed_weight(b)
+    if packed and typical(a.shape[1]) <= _FEW_ROWS:
+        return cast(_by_teams(operations.movable(builder, a, 1), packed), dtype)
+    return _planned(builder, a, b, dtype, packed)
+
+
+def _by_teams(a: Expr, packed: Expr) -> Expr:
+    """With so few rows, the time goes into reading the weights, which a team of threads does for each result."""
+    shape = (a.shape[1], *packed.shape[1:])
+    left = movement.remap(cast(a, FLOAT32), shape, [(1, 1), None, (2, shape[3]), (2, 1)])
+    right = movement.remap(packed, shape, [None, *movement.identity(4)[1:]])
+    total = Reduce("add", Apply("multiply", FLOAT32, left, right), 2)
+    total.wide = False
+    return total
 
 
 def _stacked(builder: Builder, expr: Expr, sizes: Sizes) -> Expr:
@@ -102,11 +122,13 @@ def _stacked(builder: Builder, expr: Expr, sizes: Sizes) -> Expr:
     return stack
 
 
-def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Load:
+def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | None = None) -> Load:
     (batches, rows, inner), columns = a.shape, b.shape[1]
     a_type, b_type = operand_type(builder, a), operand_type(builder, b)
     floats, is_weight = dtypes.is_float(dtype), isinstance(b, Load) and b.buffer.source is not None
-    on_tensor_cores = chunk_of(a_type) > 1 and (is_weight or not floats or is_aligned(b, b_type))
+    on_tensor_cores = chunk_of(a_type) > 1 and (
+        is_weight or bool(packed) or a_type not in HALVES or is_aligned(b, b_type)
+    )
     pitch, raw = pitch_of(columns, a_type) if is_weight else columns, None
     if on_tensor_cores:
         inner = round_up(inner, chunk_of(a_type))
@@ -117,6 +139,8 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Load:
     if is_weight:
         assert isinstance(b, Load)
         padded = repacked(b, "rows", b_type, (batches, pitch, inner), lambda values: values)
+    elif packed:
+        padded = builder.allocate(b, b_type)
     else:
         padded = aligned(builder, b, b_type) if on_tensor_cores else _for_library(builder, b, b_type)
 
@@ -136,14 +160,16 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Load:
         )
 
     return Product(
-        operands=Operands(a, movement.narrow(padded, 1, 0, columns), 1, a_type, grouped=False, raw=raw),
+        operands=Operands(a, movement.narrow(padded, 1, 0, columns), 1, a_type, grouped=False, raw=raw, packed=packed),
         rows=batches * rows,
         columns=columns,
         pitch=pitch,
-        sum_type=a_type if floats else dtype,
+        sum_type=a_type if floats and a_type not in FLOAT8S else dtype,
         on_tensor_cores=on_tensor_cores,
         library=library if a_type in (*HALVES, FLOAT32, FLOAT64) else None,
         first=a,
+        is_quantized=a_type.itemsize == 1,
+        library_first=not packed,
         has_gelu=True,
     ).result(dtype)
 

@@ -1,40 +1,32 @@
-"""A product that waits to be computed until it is known what follows it."""
+"""A matrix product or a convolution, and the ways to compute it together with what follows."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from onnx_opt.rewriter.ir import dtypes
-from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
+from onnx_opt.rewriter.ir.dtypes import FLOAT32
 from onnx_opt.runtime.cuda.codegen import tensor_cores
 from onnx_opt.runtime.cuda.codegen.emitter import NeedsMemoryError
 from onnx_opt.runtime.cuda.codegen.tensor_cores import Operands, Tiling
 from onnx_opt.runtime.cuda.launches import Activation, Kernel, LibraryCall
 from onnx_opt.runtime.cuda.products.epilogues import Epilogue, largest_epilogue, replaced
+from onnx_opt.runtime.cuda.products.pending import Pending
 from onnx_opt.runtime.cuda.trace import movement
-from onnx_opt.runtime.cuda.trace.builder import Builder, pending_view
-from onnx_opt.runtime.cuda.trace.expressions import Apply, Buffer, Expr, Load, Reduce, cast, signature, walk
+from onnx_opt.runtime.cuda.trace.builder import Builder
+from onnx_opt.runtime.cuda.trace.expressions import Apply, Buffer, Expr, Load, Reduce, cast, signature
 from onnx_opt.runtime.cuda.trace.sizes import Varying, dense_strides
 from onnx_opt.runtime.cuda.trace.weights import repacked
 from onnx_opt.runtime.cuda.tuning import Way
 
-_serial = itertools.count()
 Parts = list[Kernel | LibraryCall]
 
 
 @dataclass(kw_only=True)
-class Product:
-    """Its result is `rows` x `columns`, with rows `pitch` apart."""
-
+class Product(Pending):
     operands: Operands
-    rows: int
-    columns: int
-    pitch: int
-    sum_type: DType
-    """The type in which a library stores the sums."""
     on_tensor_cores: bool
     """Whether our own kernel can compute it."""
     library: Callable[[Load, Load, Load | None, Load | None, Activation], LibraryCall | None] | None
@@ -44,49 +36,22 @@ class Product:
     library_first: bool = True
     """Whether the library is the better guess when there is no time to try."""
     has_gelu: bool = False
-    serial: int = field(default_factory=_serial.__next__)
 
-    def result(self, dtype: DType) -> Load:
-        buffer = Buffer(self.sum_type, self.rows * self.pitch, product=self)
-        return Load(buffer, dtype, (self.rows, self.columns), (self.pitch, 1))
-
-    def write(self, builder: Builder, expr: Expr, out: Load) -> None:
-        """Compute `expr`, in which this product is pending, into `out`."""
-        for part in reversed(walk(expr)):
-            if isinstance(part, Reduce) and part.heavy:
-                builder.realize(part)
-        arranged = self._as_matrix(expr, out)
-        if arranged is None:
-            inner = next((o for o in expr.operands if pending_view(o)), expr) if isinstance(expr, Apply) else expr
-            builder.realize(inner)
-            builder.write(expr, out)
-            return
-        writer = _Writer(self, builder, *arranged)
-        problem = [signature(each) for each in (self.operands.a, self.operands.b, *arranged)]
-        builder.choose(repr((problem, builder.context.tf32, builder.quick)), writer.ways(), writer.by_loops)
-
-    def _as_matrix(self, expr: Expr, out: Load) -> tuple[Expr, Load] | None:
-        view = pending_view(expr)
-        assert view is not None
-        order = movement.memory_order(view)
-        row_shape = [view.shape[axis] for axis in order if view.strides[axis] >= self.pitch]
-        expr, out = movement.transpose(expr, order), movement.transpose(out, order)
-        for shape in ((self.rows, self.columns), (*row_shape, self.columns)):
-            if functools.reduce(int.__mul__, shape) == out.size:
-                matrix, target = movement.reshape(expr, shape), movement.reshape(out, shape)
-                if matrix is not None and target is not None:
-                    return matrix, target
-        return None
+    def write_matrix(self, builder: Builder, view: Load, expr: Expr, out: Load) -> None:
+        operands, writer = self.operands, _Writer(self, builder, view, expr, out)
+        if operands.raw:  # layers that differ a little in depth, as in a dense block, share their tuning
+            inputs = repr((operands.a_type, operands.b.shape[:2], operands.b.shape[2].bit_length(), operands.a.cost))
+        else:
+            inputs = signature(operands.a) + signature(operands.packed or operands.b)
+        problem = (inputs, signature(expr), signature(out), builder.context.tf32, builder.quick)
+        builder.choose(repr(problem), writer.ways(), writer.by_loops)
 
 
 class _Writer:
     """The ways to compute one product with its epilogue."""
 
-    def __init__(self, product: Product, builder: Builder, expr: Expr, out: Load) -> None:
-        self._product, self._builder, self._expr, self._out = product, builder, expr, out
-        view = pending_view(expr)
-        assert view is not None
-        self._view = view
+    def __init__(self, product: Product, builder: Builder, view: Load, expr: Expr, out: Load) -> None:
+        self._product, self._builder, self._view, self._expr, self._out = product, builder, view, expr, out
 
     def ways(self) -> dict[str, Way]:
         product, context = self._product, self._builder.context
@@ -95,7 +60,7 @@ class _Writer:
             varies = isinstance(product.rows * product.columns, Varying) and not context.tuner.exploring
             tilings = tensor_cores.tilings(product.operands, context.target, for_any_size=varies)
             own = {repr(tiling): functools.partial(self._by_own_kernel, tiling) for tiling in tilings}
-            if product.operands.raw:
+            if product.operands.raw or product.operands.packed:
                 own |= {f"staged {t}": functools.partial(self._by_own_kernel, t, staged=True) for t in tilings[:1]}
         if product.library is None:
             return own
@@ -105,9 +70,11 @@ class _Writer:
         return own | library
 
     def _by_own_kernel(self, tiling: Tiling, *, staged: bool = False) -> Parts:
-        operands, builder, parts = self._product.operands, self._builder, Parts()
+        operands, builder = self._product.operands, self._builder
+        parts = self._unpacking() if staged else []
         if staged:
-            operands = replace(operands, a=self._in_memory(operands.a, parts), raw=None)
+            a = self._in_memory(operands.a, parts) if operands.raw else operands.a
+            operands = replace(operands, a=a, raw=None, packed=None)
         try:
             own = tensor_cores.kernel(
                 operands, self._view.buffer, self._expr, self._out, tiling, builder.context.target, quick=builder.quick
@@ -117,7 +84,7 @@ class _Writer:
         return [*parts, own]
 
     def _by_library(self, *, bare: bool = False) -> Parts:
-        product, parts = self._product, Parts()
+        product, parts = self._product, self._unpacking()
         assert product.library
         epilogue = Epilogue(self._view) if bare else largest_epilogue(self._expr, self._activations())
         out = self._out
@@ -132,7 +99,7 @@ class _Writer:
 
     def by_loops(self) -> Parts:
         """Slow, but right for any type and shape."""
-        product, operands, parts = self._product, self._product.operands, Parts()
+        product, operands, parts = self._product, self._product.operands, self._unpacking()
         a = self._in_memory(operands.a, parts) if operands.raw else operands.a
         (batches, columns, _), rank = operands.b.shape, operands.row_rank
         row_shape, inner_shape = a.shape[1 : 1 + rank], a.shape[1 + rank :]
@@ -147,6 +114,13 @@ class _Writer:
         strides = [batch_stride, *(step * product.pitch for step in dense_strides(row_shape)), 1]
         parts.append(self._builder.loop_kernel(total, sums.moved(total.shape, strides, 0)))
         return [*parts, self._builder.loop_kernel(replaced(self._expr, self._view, sums), self._out)]
+
+    def _unpacking(self) -> Parts:
+        """Fills `b` with a weight that is stored packed."""
+        packed, b = self._product.operands.packed, self._product.operands.b
+        return (
+            [self._builder.loop_kernel(packed, b.moved(packed.shape, dense_strides(packed.shape), 0))] if packed else []
+        )
 
     def _activations(self) -> dict[str, Activation]:
         activations: dict[str, Activation] = {"maximum": "relu"}

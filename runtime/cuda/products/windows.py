@@ -177,6 +177,7 @@ def _planned(
         on_tensor_cores=on_tensor_cores,
         library=library if x_type in (*HALVES, FLOAT32) and rank <= 3 else None,
         first=image if _is_dense(image, x_type) else Apply("cast", image.dtype, image),
+        is_quantized=x_type.itemsize == 1,
         library_first=False,
     ).result(dtype)
 

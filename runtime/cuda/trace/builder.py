@@ -11,7 +11,7 @@ from onnx_opt.runtime.cuda.codegen import loops
 from onnx_opt.runtime.cuda.codegen.emitter import NeedsMemoryError
 from onnx_opt.runtime.cuda.launches import Kernel, Launch, LibraryCall, Target
 from onnx_opt.runtime.cuda.trace import movement
-from onnx_opt.runtime.cuda.trace.expressions import HALVES, NIBBLES, Apply, Buffer, Expr, Load, signature, walk
+from onnx_opt.runtime.cuda.trace.expressions import HALVES, NIBBLES, Apply, Buffer, Expr, Load, Scalar, signature, walk
 from onnx_opt.runtime.cuda.trace.sizes import Sizes, dense_strides
 from onnx_opt.runtime.cuda.trace.weights import Weights
 from onnx_opt.runtime.cuda.tuning import Tuner, Way
@@ -41,6 +41,7 @@ class Builder:
         self.steps: list[Step] = []
         self.nodes: tuple[str, ...] = ()
         """The nodes that the next launches are put down to."""
+        self._last_reduction: tuple[Launch, Expr, Load] | None = None
 
     def add(self, launches: Sequence[Launch]) -> None:
         self.steps += [Step(launch, self.nodes) for launch in launches]
@@ -90,6 +91,8 @@ class Builder:
         if product := pending_view(expr):
             product.buffer.product.write(self, expr, out)
             return
+        if self._joins_last_reduction(expr, out):
+            return
         while True:
             try:
                 self._write_loops(*loops.coalesced(expr, out))
@@ -106,9 +109,29 @@ class Builder:
         self.write(expr, out)
         return out
 
+    def _joins_last_reduction(self, expr: Expr, out: Load) -> bool:
+        """A pointwise function of what a normalization just wrote, such as its quantization, joins that kernel."""
+        if not self._last_reduction or not isinstance(expr, Apply) or not self.steps:
+            return False
+        kernel, first, first_out = self._last_reduction
+        if self.steps[-1].launch is not kernel or out.size != first_out.size or out.buffer is first_out.buffer:
+            return False
+        sequel, target = movement.reshape(expr, first_out.shape), movement.reshape(out, first_out.shape)
+        if sequel is None or target is None or target.strides != first_out.strides:
+            return False
+        parts, place = walk(sequel), (first_out.buffer, first_out.strides, first_out.offset)
+        read = {(p.buffer, p.strides, p.offset) for p in parts if isinstance(p, Load) and not p.buffer.contents}
+        if read != {place} or not all(isinstance(part, Apply | Load | Scalar) for part in parts):
+            return False
+        joined = loops.team_kernel(first, first_out, self.context.target, quick=self.quick, sequel=(sequel, target))
+        self.steps[-1] = Step(joined, tuple(dict.fromkeys(self.steps[-1].nodes + self.nodes)))
+        return True
+
     def _write_loops(self, expr: Expr, out: Load) -> None:
         if loops.long_reductions(expr):
-            self.add([loops.team_kernel(expr, out, self.context.target, quick=self.quick)])
+            kernel = loops.team_kernel(expr, out, self.context.target, quick=self.quick)
+            self._last_reduction = kernel, expr, out
+            self.add([kernel])
             return
         tiles = loops.tiles(expr, out, self.context.target)
 

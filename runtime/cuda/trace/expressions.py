@@ -26,6 +26,7 @@ LARGEST_HALF = 65504.0
 # One thread sums up to this many elements; longer reductions are shared by a team of threads.
 LONGEST_SERIAL = 32
 
+_SINGLE_OR_HALF = {dtypes.FLOAT32, *HALVES}
 _GROWING = frozenset({"exp", "expm1", "power", "sinh", "cosh"})
 _SHRINKING = frozenset({"tanh", "log", "log1p", "sqrt", "erf", "sin", "cos", "arctan"})
 
@@ -143,7 +144,7 @@ class Load(Strided):
         self.buffer, self.dtype, self.wide = buffer, dtype, buffer.wide
         self.half = buffer.dtype in HALVES
         if buffer.product is not None:
-            self.pending, self.heavy, self.half = buffer, True, self.half or buffer.dtype == dtypes.INT32
+            self.pending, self.heavy, self.half = buffer, True, self.half or buffer.product.is_quantized
 
     def moved(self, shape: Sizes, strides: Sequence[int], offset: int) -> Load:
         return Load(self.buffer, self.dtype, shape, strides, offset)
@@ -161,6 +162,7 @@ class Apply(Expr):
         self._inherit(operands)
         for operand in operands:
             self.axes |= operand.axes
+        self.half |= function == "dequantize"  # quantized values are no more precise than a 16-bit float
         self.wide = dtypes.is_float(dtype) and self._may_be_large()
 
     def _may_be_large(self) -> bool:
@@ -271,6 +273,14 @@ def cast(expr: Expr, dtype: DType) -> Expr:
     if isinstance(expr, Scalar) and not isinstance(expr.value, Varying):
         return Scalar(np.array(expr.value, expr.dtype).astype(dtype).item(), dtype, expr.shape)
     return Apply("cast", dtype, expr)
+
+
+def without_float_casts(expr: Expr) -> Expr:
+    while (
+        isinstance(expr, Apply) and expr.function == "cast" and {expr.dtype, expr.operands[0].dtype} <= _SINGLE_OR_HALF
+    ):
+        expr = expr.operands[0]
+    return expr
 
 
 def _is_cast(expr: Expr) -> bool:

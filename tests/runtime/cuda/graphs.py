@@ -54,6 +54,18 @@ PRODUCTS = {
     "mobile-block": "float[2,8,8,8] x | float[16,8,1,1] e, float[16,1,3,3] d, float[16] b, float[16,16,1,1] s,"
     "float[8,16,1,1] p | t = Conv(x, e) h = HardSwish(t) u = Conv<group=16, pads=[1,1,1,1]>(h, d, b) r = Relu(u)"
     "g = GlobalAveragePool(r) k = Conv(g, s) q = HardSigmoid(k) m = Mul(r, q) y = Conv(m, p)",
+    "weights-int4": "float[2,96] x | int4[96,40] w, float[3,40] s, float[40] b"
+    "| d = DequantizeLinear<axis=0, block_size=32>(w, s) t = MatMul(x, d) y = Add(t, b)",
+    "weights-uint4": "float[70,160] x | uint4[40,160] w, float[40,10] s, uint4[40,10] z"
+    "| d = DequantizeLinear<axis=1, block_size=16>(w, s, z) y = Gemm<transB=1>(x, d)",
+    "weights-int4-ragged": "float[3,50] x | int4[50,9] w, float[2,9] s"
+    "| d = DequantizeLinear<axis=0, block_size=32>(w, s) y = MatMul(x, d)",
+    "weights-int8": "float[20,64] x | int8[64,24] w, float[24] s | d = DequantizeLinear(w, s) y = MatMul(x, d)",
+    "float8": "float[20,64] x | float8e4m3fn[64,24] w, float[24] s, float a = {0.01}"
+    "| q = QuantizeLinear<output_dtype=17>(x, a) e = DequantizeLinear(q, a)"
+    "d = DequantizeLinear(w, s) y = MatMul(e, d)",
+    "attention-long": "float[1,2,70,128] q, float[1,1,600,128] k, float[1,1,600,128] v, bool[70,600] m |"
+    "| t = Attention(q, k, v, m) y = Relu(t)",
     "attention": "float[2,70,48] q, float[2,70,48] k, float[2,70,48] v, bool[2,1,70,70] m |"
     "| y = Attention<q_num_heads=2, kv_num_heads=2>(q, k, v, m)",
     "attention-causal": "float[1,4,150,64] q, float[1,2,150,64] k, float[1,2,150,32] v |"
@@ -66,6 +78,8 @@ OTHERS = {
     "transposes": "float[3,5,7] x | int64[2] s = {5,21} | t = Transpose<perm=[1,2,0]>(x) u = Reshape(t, s) y = Abs(u)",
     "layer-norm": "float[5,768] x, float[5,768] r | float[768] g, float[768] b"
     "| t = Add(x, r) y = LayerNormalization(t, g, b)",
+    "layer-norm-twice": "float[5,96] x | float[96] g"
+    "| t = LayerNormalization(x, g) u = Tanh(t) s = Softmax(u) y = Add(s, t)",
     "layer-norm-odd": "float[2,3,101] x | float[101] g | y = LayerNormalization(x, g)",
     "rms-norm-long": "float[2,9001] x | float[9001] g | y = RMSNormalization(x, g)",
     "softmax": "float[6,4096] x | | y = Softmax(x)",

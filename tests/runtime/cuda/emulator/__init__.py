@@ -92,6 +92,10 @@ class Emulator:
         self._fault[0] *= not check_indices
         return fault
 
+    @contextlib.contextmanager
+    def ignoring_faults(self):
+        yield  # timing runs nothing here
+
     def load(self, kernels):
         self.kernels |= {kernel.source: kernel for kernel in kernels}
 
@@ -104,7 +108,7 @@ class Emulator:
     def action(self, launch, locate, workspace):
         return _Action(self, launch, locate)
 
-    def capture(self, actions, after=None):
+    def capture(self, actions, turns=None):
         return _Replay(actions)
 
     def microseconds(self, replay):
@@ -132,7 +136,7 @@ class Planner(Emulator):
         super().__init__(prefer)
         self.target, self.identity = Target(capability, 132, (227 if capability == 90 else 99) << 10), str(uuid.uuid4())
 
-    def capture(self, actions, after=None):
+    def capture(self, actions, turns=None):
         return _Skipped(actions)
 
 

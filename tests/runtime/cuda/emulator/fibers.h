@@ -10,7 +10,7 @@ FUNCTION(floor) FUNCTION(ceil) FUNCTION(rint) FUNCTION(trunc) FUNCTION(sin) FUNC
 FUNCTION(cosh) FUNCTION(tanh) FUNCTION(asin) FUNCTION(acos) FUNCTION(atan) FUNCTION(asinh) FUNCTION(acosh)
 FUNCTION(atanh) FUNCTION(fabs)
 extern "C" {
-float fmodf(float, float), powf(float, float), fmaxf(float, float);
+float fmodf(float, float), powf(float, float), fmaxf(float, float), fminf(float, float);
 double fmod(double, double), pow(double, double);
 }
 
