@@ -48,6 +48,14 @@ def test_ways_to_fix_a_size(cli, flag):
     assert cli("inspect out.onnx --json").json["outputs"][0]["shape"] == [5, 2]
 
 
+@pytest.mark.parametrize(("flag", "dtype"), [("", "float32"), ("--convert-io-types", "float16")])
+def test_precision_is_verified_at_its_own_tolerance(cli, flag, dtype):
+    onnx.save(weighted(0.1), "big.onnx")
+    facts = cli(f"optimize big.onnx -o out.onnx --precision fp16 --verify --json {flag}").json
+    assert (facts["after"]["weight_bytes"], facts["verification"]["tolerance"]) == (2048, 1e-2)
+    assert cli("inspect out.onnx --json").json["outputs"][0]["type"] == dtype
+
+
 def test_cut_keep_and_explain(cli):
     result = cli("optimize model.onnx -o out.onnx --cut-inputs sum --keep copy --explain")
     assert operators("out.onnx") == ["Identity", "Relu"]
