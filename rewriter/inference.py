@@ -137,7 +137,8 @@ def _is_worth_computing(infos: Sequence[Info]) -> bool:
 
 
 def _computed(node: Node, operator: Operator, inputs: Sequence[Info | None]) -> list[Info]:
-    if not is_foldable(node, operator, inputs):
+    # What follows a quantized constant must not be folded either: that would undo the quantization.
+    if node.op in ("QuantizeLinear", "DequantizeLinear") or not is_foldable(node, operator, inputs):
         return []
     with np.errstate(all="ignore"):
         results = operator.run(np, [x and x.array for x in inputs], operator.arguments(node, operator.compute))

@@ -13,6 +13,7 @@ from onnx_opt.passes.simplify.no_ops import remove_no_ops
 from onnx_opt.passes.simplify.projections import merge_projections
 from onnx_opt.passes.simplify.reshapes import simplify_reshapes
 from onnx_opt.passes.simplify.scales import dequantize_integer_conv, fold_scales
+from onnx_opt.passes.simplify.sequences import remove_sequences
 from onnx_opt.passes.simplify.shape_values import simplify_shape_values
 from onnx_opt.passes.simplify.slices import merge_slices_into_split, simplify_slices
 from onnx_opt.passes.simplify.transposes import merge_unit_transposes, simplify_transposes
@@ -23,6 +24,7 @@ CANONICALIZE: list[Pass] = [
     inline_functions,
     inline_constant_if,
     fold_constants,
+    remove_sequences,
     remove_no_ops,
     simplify_reshapes,
     simplify_shape_values,

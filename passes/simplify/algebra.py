@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from onnx_opt.passes.simplify import forms, weights
@@ -13,17 +15,18 @@ _STEPS = (
     *("Floor", "Ceil", "Round", "Sign", "Mod", "Range", "Resize", "Upsample"),
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
 )
+_CARRIERS = (*forms.VIEWS, "Add", "Sub", "Mul", "Div", "Min", "Max", "Clip", "Cast", "Concat")
+_FARTHEST_ROUNDING = 5
 
 
-def is_rounded_next(x: Tensor, depth: int = 4) -> bool:
+def is_rounded_next(x: Tensor) -> bool:
     """Whether a float soon becomes an index, a size or a decision, which a last-bit change could flip."""
-    for user in x.outputs[: forms.MOST_SIBLINGS]:
-        result = user.outputs[0]
-        if user.is_op(*_STEPS) or (user.is_op("Cast") and not dtypes.is_float(result.dtype)):
+    readers = x.outputs[: forms.MOST_SIBLINGS]
+    for _ in range(_FARTHEST_ROUNDING):
+        if any(n.is_op(*_STEPS) or (n.is_op("Cast") and not dtypes.is_float(n.outputs[0].dtype)) for n in readers):
             return True
-        passes_on = user.is_op(*forms.VIEWS, "Add", "Sub", "Mul", "Div", "Min", "Max", "Clip", "Cast", "Concat")
-        if depth and passes_on and is_rounded_next(result, depth - 1):
-            return True
+        onward = (user for node in readers if node.is_op(*_CARRIERS) for user in node.outputs[0].outputs)
+        readers = list(itertools.islice(onward, forms.MOST_SIBLINGS))
     return False
 
 

@@ -57,6 +57,8 @@ def _growth(node: Node) -> int | None:
     added = 0
     for tensor in node.outputs:
         size = None if tensor.shape is None else dims.volume(tensor.shape)
+        if node.op == "NonZero":  # at most one index of each axis for each element
+            size = max(1, node.inputs[0].info.rank) * dims.volume(node.inputs[0].info.dims)
         if tensor.is_used:
             if tensor.dtype is None or not isinstance(size, int):
                 return None

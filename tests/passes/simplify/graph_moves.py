@@ -236,6 +236,15 @@ def unbind(b, x):
         b.value(b.unsqueeze(part, [0]), [(1, *s[:axis], *s[axis + 1 :]) for s in x.shapes], x)
 
 
+@move(1, 1)
+def sequence(b, x):
+    axis = b.axis(x.rank)
+    if b.opset >= 11 and (size := x.fixed(axis)):
+        parts = b.op("SplitToSequence", x, 2, axis=axis)
+        b.value(b.op("SequenceAt", parts, -1), replaced(x, axis, [2 - size % 2] * len(x.shapes)), x)
+        b.like(x, b.op("ConcatFromSequence", parts, axis=axis))
+
+
 @move(2)
 def algebra(b, x):
     if b.opset >= 11 and b.chance(0.3):

@@ -34,7 +34,8 @@ def test_random_nodes_are_neither_merged_nor_folded(draw):
 
 def test_quantize_and_dequantize_pairs_survive():
     body = """q = QuantizeLinear(x, 0.1f)  d = DequantizeLinear(q, 0.1f)  p = QuantizeLinear(W[4,4], 0.1f)
-        w = DequantizeLinear(p, 0.1f)  m = MatMul(d, w)  s = Mul(m, 2f)  y = Add(s, W[4])"""
+        v = DequantizeLinear(p, 0.1f)  w = Transpose(v)
+        m = MatMul(d, w)  s = Mul(m, 2f)  y = Add(s, W[4])"""
     becomes(None, "float[N,4] x", body, None)
 
 
@@ -42,6 +43,29 @@ def test_quantize_and_dequantize_pairs_survive():
 def test_folding_stops_at_the_limit(limit, ops):
     model, _ = build("float[1] x", "t = Tile(W[2], {1000})  y = Add(x, t)")
     assert operators(optimize(model, fold_limit=limit)) == ops
+
+
+def test_nonzero_of_a_constant_folds():
+    becomes(None, "int64[N,1,1] x", "t = NonZero({1,0,1})  y = Add(x, t)", "Add")
+
+
+@pytest.mark.parametrize(
+    ("body", "ops"),
+    [
+        ("s = SplitToSequence<axis=1>(x, #2)  y1 = SequenceAt(s, #0)  y2 = SequenceAt(s, #-1)", "Split"),
+        ("s = SplitToSequence<axis=-1, keepdims=0>(x)  y = SequenceAt(s, #3)", "Split Squeeze"),
+        ("s = SplitToSequence<axis=1>(x, {1,4})  n = SequenceLength(s)  y = Add(n, i)", "Add"),
+        ("s = SplitToSequence(x)  y = SequenceAt(s, #0)", None),
+        ("s = SequenceConstruct(x, x)  y = SequenceAt(s, i)", None),
+        ("e = SequenceEmpty()  s = SequenceInsert(e, x)  t = SequenceInsert(s, x, #0)  y = SequenceAt(t, #0)", None),
+        (
+            "s = SequenceConstruct(x)  t = SequenceInsert(s, x)  y = ConcatFromSequence<axis=-1, new_axis=1>(t)",
+            "Unsqueeze Concat",
+        ),
+    ],
+)
+def test_known_sequences_go(body, ops):
+    becomes(None, "float[N,5] x, int64 i", body, ops, empty=False)
 
 
 BRANCHES = """then_branch = a () => (float[N,2] p) { p = Sin(x) },
