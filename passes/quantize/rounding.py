@@ -18,7 +18,7 @@ from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array
 _BATCH = 64
 _CHUNK_ELEMENTS, _PLAIN_CHUNK_ELEMENTS = 1 << 22, 1 << 18
 # Correlations are trusted less the fewer rows there were for each input.
-_DAMPING, _DAMPING_WHEN_SCARCE = 0.01, 0.1
+_DAMPING, _DAMPING_WHEN_SCARCE = 0.01, 0.3
 _MEASURED_OUTPUTS = 128
 
 
