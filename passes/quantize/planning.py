@@ -89,7 +89,8 @@ class Planner:
     def affine(self, key: str) -> Affine | None:
         """The scale and zero point of a tensor that has just one; None if calibration never reached it."""
         if key not in self._affines and (histogram := self._statistics.histograms.get(key)):
-            symmetric = not self.settings.is_portable
+            # The GPU runtime wants no zero point, but takes uint8, which gives a Relu's result one more bit.
+            symmetric = self.settings.target == "tensorrt" or (self.settings.target == "cuda" and histogram.low < 0)
             low, high = choose_range(histogram, self.settings.ranges, symmetric=symmetric)
             self._affines[key] = Affine.covering(low, high, symmetric=symmetric)
         return self._affines.get(key)

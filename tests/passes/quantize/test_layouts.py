@@ -53,9 +53,9 @@ def test_gpu_layouts_quantize_only_the_skip_input_of_a_residual(target):
     assert named["add1"].inputs[0].producer is named["c2"]
     assert named["add2"].inputs[1] is named["c3"].inputs[0]
     assert named["c1"].inputs[2].dtype == np.float32
-    for node in nodes(quantized, "DequantizeLinear"):
-        assert node.inputs[2].dtype == np.int8
-        assert not node.inputs[2].values.any()
+    assert not any(node.inputs[2].values.any() for node in nodes(quantized, "DequantizeLinear"))
+    after_relu, signed = (tensor.producer.inputs[0] for tensor in (named["c2"].inputs[0], named["add1"].inputs[1]))
+    assert (after_relu.dtype, signed.dtype) == (np.uint8 if target == "cuda" else np.int8, np.int8)
 
 
 def test_cuda_leaves_the_stem_and_depthwise_convolutions_float_and_pools_integers():
