@@ -24,7 +24,7 @@ from onnx_opt.runtime.cuda.trace.sizes import ceil_div, divides, typical
 _THREADS, _MOST_THREADS, _WARP = 128, 1024, 32
 _RESIDENT_THREADS = 1024
 """Threads on each multiprocessor that keep its memory pipeline full."""
-_LONGEST_LONE_ROW = 32768
+_LONGEST_LONE_ROW, _LARGE = 32768, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ def tiles(expr: Expr, out: Load, target: Target) -> list[Tile]:
     gathers = (part for part in walk(expr) if isinstance(part, Gather))
     if width > 2 and any(not isinstance(c, Iota) and c.axes >> fastest & 1 for g in gathers for c in g.coordinates):
         return [Tile(lanes) for lanes in (4, 2, 8) if lanes <= width]
+    if slower and width < 8 and typical(out.size) >= _LARGE:  # narrow rows leave too little in flight
+        return [Tile(width, count) for count in (2, 4, 1) if divides(count, out.shape[slower[-1]])]
     return [Tile(width)]
 
 

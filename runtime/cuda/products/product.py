@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -40,7 +41,8 @@ class Product(Pending):
     def write_matrix(self, builder: Builder, view: Load, expr: Expr, out: Load) -> None:
         operands, writer = self.operands, _Writer(self, builder, view, expr, out)
         if operands.raw:  # layers that differ a little in depth, as in a dense block, share their tuning
-            inputs = repr((operands.a_type, operands.b.shape[:2], operands.b.shape[2].bit_length(), operands.a.cost))
+            depth = round(2 * math.log2(operands.b.shape[2]))
+            inputs = repr((operands.a_type, operands.b.shape[:2], depth, operands.a.cost))
         else:
             inputs = signature(operands.a) + signature(operands.packed or operands.b)
         problem = (inputs, signature(expr), signature(out), builder.context.tf32, builder.quick)
