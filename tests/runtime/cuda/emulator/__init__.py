@@ -2,27 +2,16 @@
 
 import contextlib
 import ctypes
-import re
-import subprocess
-import tempfile
 import uuid
 import zlib
-from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from onnx_opt.rewriter.ops import activations, convolutions, special
-from onnx_opt.runtime.cuda.compiler import headers
+from onnx_opt.rewriter.ops import activations, convolutions
 from onnx_opt.runtime.cuda.launches import Kernel, MatmulCall, Pointer, Target, byte_offset
-
-_FUNCTIONS = {}
-_FLAGS = "-std=c++17 -O1 -w -shared -fPIC -fno-gnu-unique -fwrapv -fno-strict-aliasing -U_FORTIFY_SOURCE"
-_FLAGS += " -fsanitize=alignment -fsanitize-undefined-trap-on-error"
-
-
-class DeviceArray(np.ndarray):
-    pass
+from tests.runtime.cuda.emulator import compiler
+from tests.runtime.cuda.emulator.arrays import DeviceArray, Namespace
 
 
 class Memory:
@@ -30,20 +19,6 @@ class Memory:
         self._block = np.full(size + 256, 0xFF, np.uint8)  # reads of unwritten memory give NaN
         self.bytes = self._block[-self._block.ctypes.data % 256 :][:size]
         self.ptr, self.size = self._block.ctypes.data + -self._block.ctypes.data % 256, size
-
-
-class Namespace:
-    def __getattr__(self, name):
-        return getattr(np, name)
-
-    def empty(self, shape, dtype=float):
-        return np.empty(shape, dtype).view(DeviceArray)
-
-    def erf(self, x):
-        return special.erf(np, np.asarray(x))
-
-    def integer_matmul(self, a, b):
-        return np.matmul(a.astype(np.int32), b.astype(np.int32))
 
 
 class Emulator:
@@ -64,7 +39,7 @@ class Emulator:
 
     def view(self, memory, offset, dtype, shape, strides):
         steps = [stride * dtype.itemsize for stride in strides]
-        return DeviceArray(shape, dtype, memory.bytes, offset, steps) if all(shape) else DeviceArray(shape, dtype)
+        return DeviceArray(np.ndarray(shape, dtype, memory.bytes, offset, steps) if all(shape) else np.empty(shape, dtype))
 
     def holds(self, value):
         return isinstance(value, DeviceArray)
@@ -74,10 +49,11 @@ class Emulator:
 
     def write(self, target, source):
         assert (target.dtype, target.shape) == (source.dtype, source.shape)
-        target[...] = source
+        assert target.flags.c_contiguous
+        target.array[...] = source.array if self.holds(source) else source
 
     def read(self, arrays):
-        return [np.array(array) for array in arrays]
+        return [array.get() for array in arrays]
 
     def upload(self, data):
         memory = Memory(data.nbytes)
@@ -145,7 +121,7 @@ class _Replay:
         self.actions = actions
 
     def __call__(self):
-        _compile([action.launch for action in self.actions if isinstance(action.launch, Kernel)])
+        compiler.compile_all([action.launch for action in self.actions if isinstance(action.launch, Kernel)])
         for action in self.actions:
             action()
 
@@ -163,8 +139,7 @@ class _Action:
         launch = self.launch
         if isinstance(launch, Kernel):
             arguments = b"".join(self._device.address(argument, self._locate) for argument in launch.arguments)
-            shape = np.array([*launch.grid, launch.threads, launch.shared_bytes], np.uint32)
-            _FUNCTIONS[launch.source](arguments, ctypes.c_void_p(shape.ctypes.data))
+            compiler.launch(launch, arguments)
             return
         call = launch.call
         a, b = (self._array(view).astype(np.float64) for view in (call.a, call.b))
@@ -184,36 +159,3 @@ class _Action:
         dtype, start = view.buffer.dtype, self._locate(view.buffer) + byte_offset(view)
         first = np.frombuffer((ctypes.c_char * dtype.itemsize).from_address(start), f"u{dtype.itemsize}")
         return as_strided(first, view.shape, [stride * dtype.itemsize for stride in view.strides]).view(dtype)
-
-
-def _compile(kernels):
-    new = list({kernel.source: kernel for kernel in kernels if kernel.source not in _FUNCTIONS}.values())
-    if not new:
-        return
-    here = Path(__file__).parent
-    parts = ['#include "fibers.h"', "#define INDEX_BITS 32", '#include "product.cuh"', '#include "attention.cuh"']
-    for number, kernel in enumerate(new):
-        types = [
-            part.rpartition(" ")[0] for part in re.search(rf"{kernel.name}\((.*)\) {{", kernel.source)[1].split(", ")
-        ]
-        arguments = ", ".join(f"emulator::argument<{ctype}>({at})" for at, ctype in enumerate(types))
-        parts += [
-            f"namespace k{number} {{",
-            kernel.source.split("\n", 2)[2],
-            f"void go() {{ {kernel.name}({arguments}); }} }}",
-        ]
-        parts.append(
-            f'extern "C" void run{number}(const u64* arguments, const unsigned* shape) '
-            f"{{ emulator::arguments = arguments; emulator::launch(k{number}::go, shape); }}"
-        )
-    with tempfile.TemporaryDirectory() as folder:
-        for name, text in headers().items():
-            if name != "primitives.cuh":
-                Path(folder, name).write_text(text)
-        source, library = Path(folder, "kernels.cpp"), Path(folder, "kernels.so")
-        source.write_text("\n".join(parts))
-        command = ["g++", *_FLAGS.split(), f"-I{here}", source, "-o", library]
-        built = subprocess.run(command, capture_output=True, text=True, check=False)
-        assert built.returncode == 0, built.stderr[:3000]
-        loaded = ctypes.CDLL(library)
-    _FUNCTIONS.update({kernel.source: getattr(loaded, f"run{number}") for number, kernel in enumerate(new)})
