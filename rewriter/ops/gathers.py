@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from onnx_opt.rewriter.ir.info import TRACKED_ELEMENTS, Info, NotKnownError
+from onnx_opt.rewriter.ops.indices import from_start
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.shape_rules import carrying, normal_axis
 
@@ -57,9 +58,7 @@ def gather_nd(xp: XP, data: Value, indices: Value, *, batch_dims: int = 0) -> Va
     rows = xp.arange(math.prod(batch)).reshape((*batch, *[1] * (len(indices.shape) - batch_dims)))
     for position, size in enumerate(data.shape[batch_dims:indexed]):
         index = indices[(*[slice(None)] * (len(indices.shape) - 1), slice(position, position + 1))]
-        if xp is np and ((index < -size) | (index >= size)).any():
-            raise IndexError(f"an index is out of range for the size {size}")
-        rows = rows * size + xp.where(index < 0, index + size, index)
+        rows = rows * size + from_start(xp, index, size)
     table = data.reshape((math.prod(data.shape[:indexed]), *data.shape[indexed:]))
     rows = xp.broadcast_to(rows, (*indices.shape[:-1], 1))
     return xp.take(table, rows, axis=0).reshape((*indices.shape[:-1], *data.shape[indexed:]))

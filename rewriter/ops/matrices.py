@@ -6,6 +6,7 @@ import numpy as np
 
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.info import Info
+from onnx_opt.rewriter.ops.indices import below
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.shape_rules import like_first, normal_axis, retyped
 
@@ -54,9 +55,7 @@ def reverse_sequence(xp: XP, x: Value, lengths: Value, *, batch_axis: int = 1, t
     if {batch_axis, time_axis} != {0, 1} or lengths.shape != (x.shape[batch_axis],):
         raise ValueError(f"lengths {lengths.shape} do not fit axis {batch_axis} of {x.shape}")
     steps = x.shape[time_axis]
-    if xp is np and ((lengths < 0) | (lengths > steps)).any():
-        raise IndexError(f"a length is out of range for {steps} steps")
-    time, ends = xp.arange(steps, dtype=dtypes.INT64)[:, None], xp.clip(lengths, 0, steps)
+    time, ends = xp.arange(steps, dtype=dtypes.INT64)[:, None], below(xp, lengths, steps + 1)
     sources = xp.where(time < ends, ends - 1 - time, time)
     sources = xp.swapaxes(sources, 0, time_axis).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
     return xp.take_along_axis(x, xp.broadcast_to(sources, x.shape), time_axis)

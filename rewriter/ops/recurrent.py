@@ -172,17 +172,24 @@ def run_layer(
 
 def _scan(xp: XP, step: Callable[..., State], projected: Value, state: State, lengths: Value, backward: bool) -> State:
     """Every hidden state, then the last state. Past a sequence's length, the state rests and the output is zero."""
-    steps = range(projected.shape[0])
-    outputs: list[Value] = [None for _ in steps]
-    for time in reversed(steps) if backward else steps:
+
+    def advance(time: int, state: State) -> tuple[State, Value]:
         following = step(projected[time], *state)
         if lengths is None:
-            state, outputs[time] = following, following[0]
-        else:
-            active = xp.expand_dims(lengths > time, 1)
-            state = tuple(xp.where(active, new, old) for new, old in zip(following, state, strict=True))
-            outputs[time] = xp.where(active, following[0], 0)
-    return xp.stack(outputs, axis=0) if outputs else xp.zeros((0, *state[0].shape), dtype=projected.dtype), *state
+            return following, following[0]
+        active = xp.expand_dims(lengths > time, 1)
+        rested = tuple(xp.where(active, new, old) for new, old in zip(following, state, strict=True))
+        return rested, xp.where(active, following[0], 0)
+
+    times = range(projected.shape[0])[:: -1 if backward else 1]
+    if not times:
+        return xp.zeros((0, *state[0].shape), dtype=projected.dtype), *state
+    if traced := getattr(xp, "recurrence", None):
+        return tuple(traced(advance, times, state))
+    outputs: list[Value] = [None for _ in times]
+    for time in times:
+        state, outputs[time] = advance(time, state)
+    return xp.stack(outputs, axis=0), *state
 
 
 def _functions(xp: XP, names: Sequence[str], attributes: RecurrentAttributes) -> Iterator[Function]:

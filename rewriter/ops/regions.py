@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.info import Info
+from onnx_opt.rewriter.ops.indices import below
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
 
 # Regions are sampled together until they give this many values: a cache's worth on the host, more on a GPU.
@@ -38,8 +39,7 @@ def roi_align(
     (batch, channels, height, width), count = x.shape, images.shape[0]
     if rois.shape != (count, 4) or (count and not batch * height * width):
         raise ValueError(f"regions {rois.shape} do not fit {count} batch indices and an input {x.shape}")
-    if xp is np and ((images < 0) | (images >= batch)).any():
-        raise IndexError(f"a batch index is out of range for {batch} images")
+    images = below(xp, images, batch)
     if not count:
         return xp.zeros((0, channels, output_height, output_width), x.dtype)
     centred = opset >= 16 and coordinate_transformation_mode == "half_pixel"
@@ -51,7 +51,7 @@ def roi_align(
         across = _Samples(np, starts[:, 0], extents[:, 0], output_width, width, sampling_ratio)
         return _average_by_products(x, images, down.matrices(height), across.matrices(width))
     pixels = xp.moveaxis(x, 1, -1).reshape(batch * height * width, channels)
-    first_rows = xp.clip(images, 0, batch - 1).astype(dtypes.INT64)[:, None] * height
+    first_rows = images[:, None] * height
     step = max((_HOST_VALUES if xp is np else _DEVICE_VALUES) // max(channels * output_height * output_width, 1), 1)
     parts = []
     for part in (slice(start, start + step) for start in range(0, count, step)):

@@ -1,4 +1,4 @@
-"""Operators that write at given positions. On NumPy a position out of range is an error; on a GPU it wraps."""
+"""Operators that write at given positions."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.rewriter.ops.indices import below, from_start
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.shape_rules import like_first, normal_axis
 
@@ -21,7 +22,7 @@ def scatter_nd(xp: XP, data: Value, indices: Value, updates: Value, *, reduction
         raise ValueError(f"updates {updates.shape} do not fit indices {indices.shape} into data {data.shape}")
     rows = xp.zeros(indices.shape[:-1], dtypes.INT64)
     for axis, size in enumerate(data.shape[:depth]):
-        rows = rows * size + _wrapped(xp, indices[..., axis], size)
+        rows = rows * size + from_start(xp, indices[..., axis], size)
     width = math.prod(data.shape[depth:])
     table = data.reshape(math.prod(data.shape[:depth]), width)
     return _scatter_rows(xp, table, rows.reshape(-1), updates.reshape(rows.size, width), reduction).reshape(data.shape)
@@ -35,7 +36,7 @@ def scatter_elements(
     axis = normal_axis(axis, data.ndim)
     if indices.shape != updates.shape or indices.ndim != data.ndim:
         raise ValueError(f"updates {updates.shape} do not fit indices {indices.shape} into data {data.shape}")
-    cells = _wrapped(xp, indices, data.shape[axis]) * math.prod(data.shape[axis + 1 :])
+    cells = from_start(xp, indices, data.shape[axis]) * math.prod(data.shape[axis + 1 :])
     for other, (count, size) in enumerate(zip(indices.shape, data.shape, strict=True)):
         if other != axis:
             if count > size:
@@ -56,9 +57,9 @@ def tensor_scatter(
     starts = xp.zeros(batch, dtypes.INT64) if starts is None else starts.reshape(batch)
     if not length:
         return cache
+    if mode != "circular":
+        starts = below(xp, starts, capacity - length + 1)
     if xp is np:
-        if mode != "circular" and ((starts < 0) | (starts + length > capacity)).any():
-            raise IndexError(f"writing {length} at {starts.tolist()} overruns a cache of {capacity}")
         result, slots = cache.copy(), (starts[:, None] + np.arange(length)) % capacity
         np.moveaxis(result, axis, 1)[np.arange(batch)[:, None], slots] = np.moveaxis(update, axis, 1)
         return result
@@ -69,16 +70,12 @@ def tensor_scatter(
     return xp.where((offsets >= 0) & (offsets < length), written, cache)
 
 
-def _wrapped(xp: XP, indices: Value, size: int) -> Value:
-    if indices.size and (not size or (xp is np and not -size <= indices.min() <= indices.max() < size)):
-        raise IndexError(f"an index is out of range for an axis of size {size}")
-    return indices.astype(dtypes.INT64) % max(size, 1)
-
-
 def _scatter_rows(xp: XP, table: Value, rows: Value, updates: Value, reduction: str) -> Value:
     if not updates.size:
         return table
     if reduction == "none":
+        if traced := getattr(xp, "scatter_rows", None):
+            return traced(table, rows, updates)
         result = table.copy()
         result[rows] = updates
         return result

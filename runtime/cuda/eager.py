@@ -12,13 +12,36 @@ from onnx_opt.rewriter.errors import OnnxOptError
 from onnx_opt.rewriter.inference import BAD_ARGUMENTS
 from onnx_opt.rewriter.ir.dtypes import BFLOAT16
 from onnx_opt.rewriter.ops import Operator
-from onnx_opt.rewriter.ops.registry import Value
+from onnx_opt.rewriter.ops.indices import from_start
+from onnx_opt.rewriter.ops.registry import XP, Value
 from onnx_opt.runtime.cuda.device import Device
 from onnx_opt.runtime.cuda.trace.expressions import DEVICE_TYPES, FLOAT8S
 from onnx_opt.runtime.interpreter import failure_of
 
 ARRAY_TYPES = DEVICE_TYPES - set(FLOAT8S)
 """The types that CuPy's arrays can have."""
+# Checking waits for the GPU, so it is spared the operators that compute their own indices.
+_COMPUTING_INDICES = ("Compress", "DeformConv", "GridSample", "Pad", "Resize", "RoiAlign", "STFT", "TopK")
+
+
+class _Checked:
+    """The device's array library, in which an index out of range would wrap around."""
+
+    def __init__(self, xp: XP) -> None:
+        self._xp = xp
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._xp, name)
+
+    def take(self, x: Value, indices: Value, axis: int) -> Value:
+        return self._xp.take(x, from_start(self._xp, indices, x.shape[axis]), axis=axis)
+
+    def take_along_axis(self, x: Value, indices: Value, axis: int) -> Value:
+        return self._xp.take_along_axis(x, from_start(self._xp, indices, x.shape[axis]), axis=axis)
+
+
+def fits_device(value: Value) -> bool:
+    return getattr(value, "dtype", None) in ARRAY_TYPES
 
 
 def to_host(device: Device, value: Value) -> Value:
@@ -47,8 +70,9 @@ def run_node(
         with np.errstate(all="ignore"):
             if fits:
                 moved = [(to_host if at in operator.host else to_device)(device, x) for at, x in enumerate(inputs)]
+                xp = device.xp if node.is_op(*_COMPUTING_INDICES) else _Checked(device.xp)
                 try:
-                    return operator.run(device.xp, moved, keywords)
+                    return operator.run(xp, moved, keywords)
                 except (AttributeError, NotImplementedError, TypeError):
                     if controls:
                         raise
@@ -56,5 +80,5 @@ def run_node(
             return operator.run(np, [to_host(device, value) for value in inputs], keywords)
     except OnnxOptError:
         raise
-    except BAD_ARGUMENTS as error:
+    except (*BAD_ARGUMENTS, KeyError, AttributeError) as error:  # a malformed node raises the last two
         raise failure_of(node, error) from error

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnx_opt.rewriter import Graph, Tensor
-from onnx_opt.rewriter.errors import InputError, OnnxOptError, UnsupportedError
+from onnx_opt.rewriter.errors import OnnxOptError, UnsupportedError
 from onnx_opt.rewriter.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda import eager
@@ -20,6 +20,7 @@ from onnx_opt.runtime.cuda.program import Program, Workshop
 from onnx_opt.runtime.cuda.trace.builder import Context
 from onnx_opt.runtime.cuda.trace.weights import Weights
 from onnx_opt.runtime.cuda.tuning import Tuner
+from onnx_opt.runtime.engine import Binding
 from onnx_opt.runtime.profile import KernelRecord
 
 _NARROW_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
@@ -59,13 +60,13 @@ class CudaEngine:
         with self._turn():
             results = [self._exchangeable(value) for value in self._program.run(inputs, borrow=True)]
             results = [self._owned(value, stay) for value in results] if stay else self._on_host(results)
-            self._finish()
+            self._workshop.finish()
         return results
 
-    def bind(self, inputs: Mapping[Tensor, Value]) -> _Binding:
+    def bind(self, inputs: Mapping[Tensor, Value]) -> Binding:
         with self._turn():
             plan = self._program.fixed_plan(inputs)
-            return _Binding(self, inputs, plan)
+            return _Replayed(self, inputs, plan) if plan else _Staged(self, inputs)
 
     def profile(self, inputs: Mapping[Tensor, Value]) -> list[KernelRecord]:
         records: list[KernelRecord] = []
@@ -77,30 +78,37 @@ class CudaEngine:
             self._workshop.observe = observe
             try:
                 if plan := self._program.fixed_plan(inputs):
-                    _Binding(self, inputs, plan).run()
+                    _Replayed(self, inputs, plan).run()
                     observe(plan)
                 else:
                     self._program.run(inputs)
             finally:
                 self._workshop.observe = None
-                self.device.finish(check_indices=True)
+            self._workshop.check_indices = True
+            self._workshop.finish()
         return records
+
+    def synchronize(self, *, check_indices: bool) -> None:
+        with self._turn():
+            self.device.synchronize()
+            self._workshop.check_indices |= check_indices
+            self._workshop.finish()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
         with self._lock:
             try:
                 with self.device.working():
-                    yield
+                    try:
+                        yield
+                    except Exception:
+                        self._workshop.finish()  # a bad index is the likelier cause, and must not fail the next run
+                        raise
             except MemoryError as error:
                 self._workshop.forget_plans()
                 raise OnnxOptError(
                     f"the GPU is out of memory ({error}); use a smaller feed or precision fp16"
                 ) from None
-
-    def _finish(self) -> None:
-        check, self._workshop.check_indices = self._workshop.check_indices, False
-        require_valid_indices(self.device, check=check)
 
     def _is_on_device(self, value: Value) -> bool:
         return any(map(self._is_on_device, value)) if isinstance(value, list) else self.device.holds(value)
@@ -123,46 +131,55 @@ class CudaEngine:
         return [next(copies) if self.device.holds(value) else self._owned(value, False) for value in results]
 
 
-def require_valid_indices(device: Device, *, check: bool) -> None:
-    if device.finish(check_indices=check):
-        raise InputError("an index is out of range, such as a token id past the vocabulary; check the feed's values")
+class _Replayed:
+    """A binding that is one CUDA graph."""
 
+    def __init__(self, engine: CudaEngine, inputs: Mapping[Tensor, Value], plan: Plan) -> None:
+        self._engine, self._plan = engine, plan
+        self.inputs = {
+            tensor.name: _copy_in(engine, value, plan.inputs.get(tensor))
+            for tensor, value in inputs.items()
+            if tensor in plan.inputs or not getattr(tensor, "default", None)
+        }
+        self.outputs = {tensor.name: plan.results[tensor] for tensor in engine.graph.outputs}
+        engine.device.finish(check_indices=False)
 
-class _Binding:
-    """One replayed CUDA graph. If sizes depend on data, each run is an ordinary one, whose results are copied in."""
-
-    def __init__(self, engine: CudaEngine, inputs: Mapping[Tensor, Value], plan: Plan | None) -> None:
-        self._engine, self._plan, device = engine, plan, engine.device
-        self._values: dict[Tensor, Value] = {}
-        for tensor, value in inputs.items():
-            is_array = hasattr(value, "dtype") and value.dtype in eager.ARRAY_TYPES
-            if is_array and not (plan and tensor not in plan.inputs and getattr(tensor, "default", None)):
-                dtype = engine.io_dtype(tensor.dtype or value.dtype)
-                array = plan.inputs[tensor] if plan and tensor in plan.inputs else device.xp.empty(value.shape, dtype)
-                device.write(array, value if value.dtype == dtype else value.astype(dtype))
-                self._values[tensor] = array
-            elif not plan:
-                self._values[tensor] = value
-        self.inputs = {tensor.name: value for tensor, value in self._values.items()}
-        self.outputs: dict[str, Value] = {}
-        if plan:
-            self.outputs = {tensor.name: plan.results[tensor] for tensor in engine.graph.outputs}
-            self.run = plan.replay  # type: ignore[method-assign]
-            device.finish(check_indices=False)
-        else:
-            self.run()
-
-    def run(self) -> object:
-        for tensor, value in zip(self._engine.graph.outputs, self._engine.run(self._values), strict=True):
-            old = self.outputs.get(tensor.name)
-            if self._engine.device.holds(old) and old.shape == value.shape:  # type: ignore[union-attr]
-                self._engine.device.write(old, value)
-            else:
-                self.outputs[tensor.name] = value
-        return None
+    def run(self) -> None:
+        self._plan.replay()
 
     def synchronize(self) -> None:
         """Wait for the runs so far, and raise if one met an index out of range."""
-        with self._engine.device.working():
-            self._engine.device.synchronize()
-            require_valid_indices(self._engine.device, check=bool(self._plan and self._plan.checks_indices))
+        self._engine.synchronize(check_indices=self._plan.checks_indices)
+
+
+class _Staged:
+    """A binding whose sizes depend on data. Each run is an ordinary one, whose results are copied in."""
+
+    def __init__(self, engine: CudaEngine, inputs: Mapping[Tensor, Value]) -> None:
+        self._engine = engine
+        self._values = {
+            t: _copy_in(engine, value) if eager.fits_device(value) else value for t, value in inputs.items()
+        }
+        self.inputs = {tensor.name: value for tensor, value in self._values.items()}
+        self.outputs: dict[str, Value] = {}
+        self.run()
+
+    def run(self) -> None:
+        device, results = self._engine.device, self._engine.run(self._values)
+        with device.working():
+            for tensor, value in zip(self._engine.graph.outputs, results, strict=True):
+                old: Value = self.outputs.get(tensor.name)
+                if device.holds(old) and old.shape == value.shape:
+                    device.write(old, value)
+                else:
+                    self.outputs[tensor.name] = eager.to_device(device, value)
+
+    def synchronize(self) -> None:
+        self._engine.synchronize(check_indices=False)
+
+
+def _copy_in(engine: CudaEngine, value: Value, array: Value = None) -> Value:
+    if array is None:
+        array = engine.device.xp.empty(value.shape, engine.io_dtype(value.dtype))
+    engine.device.write(array, value if value.dtype == array.dtype else value.astype(array.dtype))
+    return array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx_opt.rewriter import Constant, Graph, Node, Tensor
@@ -21,6 +22,9 @@ class Slot:
     start: int
     length: int
     """The whole's size along the axis."""
+
+    def at(self, start: int) -> Slot:
+        return Slot(self.whole, self.axis, start, self.length)
 
 
 def fused_tensors(graph: Graph) -> set[Tensor]:
@@ -45,16 +49,26 @@ def host_operands(node: Node) -> list[Tensor]:
     return [tensor for index in operator_of(node).host if (tensor := node.input(index))]
 
 
-def steering_tensors(graph: Graph) -> set[Tensor]:
+def steering_tensors(nodes: Sequence[Node]) -> set[Tensor]:
     """Tensors that an operator needs on the host, and the small ones that those are computed from."""
     steering: set[Tensor] = set()
-    for node in reversed(graph.nodes):
+    for node in reversed(nodes):
         steering.update(host_operands(node))
         if not node.is_op(*SHAPE_READERS) and any(tensor in steering for tensor in node.outputs):
             sources = [tensor for tensor in node.inputs if tensor.name]
             if all(isinstance(tensor, Constant) or _is_small(tensor) for tensor in sources):
                 steering.update(sources)
     return steering
+
+
+def keyed_tensors(nodes: Sequence[Node], steering: set[Tensor]) -> set[Tensor]:
+    """Those that get a plan for each value. Data that also steers, such as token ids, would get one for each run."""
+
+    def only_steers(tensor: Tensor) -> bool:
+        users = (user for user in tensor.outputs if not user.is_op(*SHAPE_READERS))
+        return not dtypes.is_float(tensor.dtype) and all(not steering.isdisjoint(user.outputs) for user in users)
+
+    return {*filter(only_steers, steering), *(tensor for node in nodes for tensor in host_operands(node))}
 
 
 def concat_slots(graph: Graph) -> dict[Tensor, Slot]:
@@ -71,7 +85,7 @@ def concat_slots(graph: Graph) -> dict[Tensor, Slot]:
             outer = slots.get(node.outputs[0])
             outer = outer if outer and outer.axis == axis else Slot(node.outputs[0], axis, 0, sum(lengths))
             for number, tensor in enumerate(node.inputs):
-                slots[tensor] = Slot(outer.whole, axis, outer.start + sum(lengths[:number]), outer.length)
+                slots[tensor] = outer.at(outer.start + sum(lengths[:number]))
     return slots
 
 

@@ -5,84 +5,64 @@ A stage ends where a size depends on data that the device holds, or at an operat
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_opt.rewriter import Constant, Graph, Node, Tensor, Variable
+from onnx_opt.rewriter import Constant, Node, Tensor
 from onnx_opt.rewriter.errors import OnnxOptError
 from onnx_opt.rewriter.inference import BAD_ARGUMENTS
-from onnx_opt.rewriter.ir.dtypes import DType
+from onnx_opt.rewriter.ir.dtypes import INT8, INT64, Array, DType
 from onnx_opt.rewriter.ops.registry import Value
-from onnx_opt.runtime.cuda import fusion
-from onnx_opt.runtime.cuda.overrides import OVERRIDES
+from onnx_opt.runtime.cuda.blueprint import DEFAULT, Blueprint, Call
+from onnx_opt.runtime.cuda.joins import Joins
 from onnx_opt.runtime.cuda.trace import movement, operations
 from onnx_opt.runtime.cuda.trace.arrays import Traced
 from onnx_opt.runtime.cuda.trace.builder import Builder, Context, Step, pending_view
-from onnx_opt.runtime.cuda.trace.expressions import DEVICE_TYPES, Buffer, Expr, Load, Scalar, UntraceableError
+from onnx_opt.runtime.cuda.trace.expressions import (
+    DEVICE_TYPES,
+    NIBBLES,
+    Buffer,
+    Expr,
+    Iota,
+    Load,
+    Scalar,
+    UntraceableError,
+)
 from onnx_opt.runtime.cuda.trace.namespace import Tracer
 from onnx_opt.runtime.cuda.trace.sizes import Sizes, Varying, dense_strides, marked
 from onnx_opt.runtime.cuda.trace.weights import on_host
-from onnx_opt.runtime.schedule import operator_of
 
 HOST_ELEMENTS = 4096
 """Arithmetic on constants and shapes stays on the host up to this size."""
 _GENERATORS = ("Range", "ConstantOfShape", "Expand", "Tile")
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _PADDED_OUTPUT_FROM = 1024
-
-
-class Blueprint:
-    """A graph with all that is known of it before any feed."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.nodes = graph, graph.nodes
-        self.fused, self.slots = fusion.fused_tensors(graph), fusion.concat_slots(graph)
-        self.steering = fusion.steering_tensors(graph)
-        self.operators = [operator_of(node) for node in self.nodes]
-        self.keywords = [
-            each.arguments(node, each.compute) for node, each in zip(self.nodes, self.operators, strict=True)
-        ]
-        self.traced = [
-            dataclasses.replace(operator, compute=OVERRIDES[node.op]) if node.is_op(*OVERRIDES) else operator
-            for node, operator in zip(self.nodes, self.operators, strict=True)
-        ]
-        self.last_read = {tensor: number for number, node in enumerate(self.nodes) for tensor in node.reads()}
-        self.last_read |= dict.fromkeys(graph.outputs, len(self.nodes))
-        self.constants = {tensor: tensor.values for tensor in self.last_read if isinstance(tensor, Constant)}
-        self.defaults = {t: t.default.values for t in graph.inputs if isinstance(t, Variable) and t.default}
-
-    def is_eager(self, position: int) -> bool:
-        operator = self.operators[position]
-        return operator.numpy_only or operator.random or any(self.nodes[position].subgraphs())
-
-    def describe(self, tensor: Tensor, value: Value) -> Hashable:
-        """All that a stage depends on in one of its inputs."""
-        if value is self.defaults.get(tensor, ()):
-            return "default"
-        if getattr(value, "dtype", None) not in DEVICE_TYPES:
-            return None
-        if tensor in self.steering and isinstance(value, np.ndarray):
-            return value.dtype, value.shape, value.tobytes()
-        return value.dtype, value.shape
+_LARGEST_SIZE = 2**30
 
 
 @dataclass
 class Stage:
     stop: int
     """The position of the first node that it leaves."""
-    blocked: bool
-    """Whether that node must run by itself."""
+    obstacle: str
+    """Why that node must run by itself, if it must."""
     steps: list[Step]
     reads: tuple[Tensor, ...]
     inputs: dict[Tensor, Load]
-    results: dict[Tensor, Load] = field(default_factory=dict)
-    host_results: dict[Tensor, Value] = field(default_factory=dict)
+    results: dict[Tensor, Load]
+    host_results: dict[Tensor, Value]
     tuned: bool = False
+
+    @property
+    def blocked(self) -> bool:
+        return bool(self.obstacle)
+
+
+class _NeededOnHostError(Exception):
+    """A node needs on the host what this stage computes on the device."""
 
 
 class StageTracer:
@@ -99,47 +79,49 @@ class StageTracer:
     ) -> None:
         self._blueprint, self._given, self._output_type, self._fixed = blueprint, given, output_type, fixed
         self._builder = Builder(context)
-        self._xp = Tracer(self._builder)
+        self._xp, self._joins = Tracer(self._builder), Joins(self._builder, blueprint.slots)
         self._values: dict[Tensor, Value] = {}
         self._reads: dict[Tensor, None] = {}
         self._inputs: dict[Tensor, Load] = {}
         self._lineage: dict[Tensor, tuple[str, ...]] = {}
-        self._wholes: dict[Tensor, Load] = {}
-        self._placed: set[Tensor] = set()
         self._results: dict[Tensor, Load] = {}
 
     def trace(self, start: int) -> Stage:
-        blueprint, position, blocked = self._blueprint, start, False
         with np.errstate(all="ignore"):
-            while position < len(blueprint.nodes):
-                blocked = blueprint.is_eager(position)
-                try:
-                    if blocked or not self._trace_node(position):
-                        blocked |= position == start
-                        break
-                except OnnxOptError:
-                    raise
-                except (UntraceableError, AttributeError, *BAD_ARGUMENTS) as error:
-                    blocked, self.obstacle = True, error  # a real fault in the inputs is reported when the node runs
-                    break
-                position += 1
-            stage = Stage(position, blocked, [], (), {})
-            self._collect(stage, whole=start == 0 and position == len(blueprint.nodes))
-        return stage
+            stop, obstacle = self._advance(start)
+            host_results = self._collect(stop)
+        steps = _needed(self._builder.steps, {view.buffer for view in self._results.values()})
+        return Stage(stop, obstacle, steps, tuple(self._reads), self._inputs, self._results, host_results)
+
+    def _advance(self, start: int) -> tuple[int, str]:
+        calls = self._blueprint.calls
+        for position in range(start, len(calls)):
+            if calls[position].is_eager:
+                return position, "it is never traced"
+            try:
+                self._trace_node(calls[position])
+            except _NeededOnHostError:
+                return position, "a size inside it depends on data" * (position == start)
+            except OnnxOptError:
+                raise
+            # A user's operator may use anything of NumPy. A real fault in the inputs is reported when the node runs.
+            except (UntraceableError, AttributeError, KeyError, *BAD_ARGUMENTS) as error:
+                return position, repr(error)
+        return len(calls), ""
 
     def _fetch(self, tensor: Tensor) -> Value:
-        if not tensor.name and not isinstance(tensor, Constant):
-            return None
         if isinstance(tensor, Constant):
             return self._blueprint.constants[tensor]
+        if not tensor.name:
+            return None
         if tensor not in self._values:
             value, self._reads[tensor] = self._given[tensor], None
             kind = self._blueprint.describe(tensor, value)
             if kind is None:
                 raise UntraceableError("kernels cannot read such a value")
-            if kind == "default":
+            if kind == DEFAULT:
                 self._values[tensor] = value
-            elif tensor in self._blueprint.steering and isinstance(value, np.ndarray):
+            elif tensor in self._blueprint.keyed and isinstance(value, np.ndarray):
                 self._values[tensor] = np.array(value, tensor.dtype or value.dtype)
             else:
                 self._values[tensor] = Traced(self._xp, self._new_input(tensor, value))
@@ -151,31 +133,29 @@ class StageTracer:
         self._inputs[tensor] = Load(buffer, dtype, shape, dense_strides(shape))
         return self._inputs[tensor]
 
-    def _trace_node(self, position: int) -> bool:
-        """False if the node needs on the host what this stage computes on the device."""
-        blueprint = self._blueprint
-        node, operator, keywords = (
-            blueprint.nodes[position],
-            blueprint.operators[position],
-            blueprint.keywords[position],
-        )
-        inputs = [self._fetch(tensor) for tensor in node.inputs]
-        for index in operator.host:
+    def _trace_node(self, call: Call) -> None:
+        node, inputs = call.node, [self._fetch(tensor) for tensor in call.node.inputs]
+        for index in call.operator.host:
             if index < len(inputs) and isinstance(inputs[index], Traced):
                 inputs[index] = on_host(inputs[index].expr)
                 if inputs[index] is None:
-                    return False
+                    raise _NeededOnHostError
         lineage = (name for tensor in node.inputs for name in self._lineage.get(tensor, ()))
         self._builder.nodes = tuple(dict.fromkeys([*lineage, node.name or node.outputs[0].name]))
-        if self._stays_on_host(node, inputs):
-            results = operator.run(np, inputs, keywords)
+        results: Sequence[Value]
+        if call.branches:
+            graph, calls = call.branches[bool(inputs[0].reshape(()))]
+            for inner in calls:
+                self._trace_node(inner)
+            results = [self._fetch(tensor) for tensor in graph.outputs]
+        elif self._stays_on_host(node, inputs):
+            results = call.operator.run(np, inputs, call.keywords)
         else:
-            results = self._run_traced(position, inputs)
-        pairs = [(tensor, result) for tensor, result in zip(node.outputs, results, strict=False) if tensor.is_used]
+            results = self._run_traced(call, inputs)
+        pairs = [(tensor, results[at]) for at, tensor in enumerate(node.outputs) if tensor.is_used]
         if not all(isinstance(result, Traced | np.ndarray) for _, result in pairs):
             raise UntraceableError("a result is no tensor")
         self._values |= {tensor: self._settled(tensor, result) for tensor, result in pairs}
-        return True
 
     def _stays_on_host(self, node: Node, inputs: list[Value]) -> bool:
         if any(isinstance(value, Traced) for value in inputs):
@@ -185,133 +165,102 @@ class StageTracer:
         sizes = [value.size for value in inputs if value is not None]
         return not node.is_op(*_GENERATORS) and max(sizes, default=0) <= HOST_ELEMENTS
 
-    def _run_traced(self, position: int, inputs: list[Value]) -> tuple[Value, ...]:
-        blueprint = self._blueprint
-        node, operator, keywords = blueprint.nodes[position], blueprint.traced[position], blueprint.keywords[position]
-        if node.is_op("Concat") and (joined := self._joined(node, inputs)):
-            return (Traced(self._xp, joined),)
+    def _run_traced(self, call: Call, inputs: list[Value]) -> tuple[Value, ...]:
+        node, xp = call.node, self._xp
+        begun = node.is_op("Concat") and self._joins.is_begun(node)
+        if begun and (joined := self._joins.complete(node, [*map(xp.lift, inputs)])):
+            return (Traced(xp, joined),)
         all_on_host = not any(isinstance(value, Traced) for value in inputs)
-        for index, value in enumerate(inputs):
-            if (
-                isinstance(value, np.ndarray)
-                and index not in operator.host
-                and (all_on_host or value.size > HOST_ELEMENTS)
-            ):
-                inputs[index] = self._xp.traced(value)
+        for index, (tensor, value) in enumerate(zip(node.inputs, inputs, strict=True)):
+            if not isinstance(value, np.ndarray) or index in call.traced.host:
+                continue
+            if not isinstance(tensor, Constant) and _is_size(value):
+                inputs[index] = Traced(xp, Scalar(Varying(value.item()), INT64, value.shape))
+            elif all_on_host or value.size > HOST_ELEMENTS:
+                inputs[index] = xp.traced(value)
         if node.is_op(*_RESHAPES):  # the target is found on a stand-in, so that its sizes can be marked
             stand_in = np.broadcast_to(False, inputs[0].shape)
-            shape = operator.run(np, [stand_in, *inputs[1:]], keywords)[0].shape
+            shape = call.traced.run(np, [stand_in, *inputs[1:]], call.keywords)[0].shape
             return (inputs[0].reshape(marked(shape, node.outputs[0].shape)),)
-        return operator.run(self._xp, inputs, keywords)
+        results = call.traced.run(xp, inputs, call.keywords)
+        if (
+            node.is_op("Range")
+            and not isinstance(node.inputs[0], Constant)
+            and isinstance(steps := results[0].expr, Iota)
+        ):
+            return (Traced(xp, Iota(steps.shape, steps.strides, Varying(steps.offset))),)
+        return results
 
     def _settled(self, tensor: Tensor, value: Value) -> Value:
         """The value as its readers get it: still an expression if they fuse it, and else in memory."""
         if not isinstance(value, Traced):
             return value
         expr = _with_marks(value.expr, marked(value.shape, tensor.shape))
-        shared = tensor not in self._blueprint.fused and not operations.is_cheap(expr)
-        if tensor.is_output and (not operations.is_cheap(expr) or not tensor.outputs):
+        cheap = operations.is_cheap(expr)
+        shared = not cheap and (tensor not in self._blueprint.fused or expr.depth > operations.DEEPEST)
+        if tensor in self._blueprint.outputs and not (cheap and tensor.outputs):
             expr = self._result(tensor, expr)
-        elif (shared or expr.heavy) and (slot := self._slot(tensor, expr)):
-            self._builder.write(expr, slot)
-            self._placed.add(tensor)
-            expr = slot
+        elif (shared or expr.heavy) and (place := self._joins.place(tensor, expr)):
+            expr = place
         elif shared:
             expr = self._builder.realize(expr)
         if not isinstance(expr, Load) or expr.pending:
             self._lineage[tensor] = self._builder.nodes
         return Traced(self._xp, expr)
 
-    def _slot(self, tensor: Tensor, expr: Expr) -> Load | None:
-        if (slot := self._blueprint.slots.get(tensor)) is None:
-            return None
-        if slot.whole not in self._wholes:
-            like = Scalar(0, expr.dtype, (*expr.shape[: slot.axis], slot.length, *expr.shape[slot.axis + 1 :]))
-            like.half, like.wide = expr.half, expr.wide
-            self._wholes[slot.whole] = self._builder.allocate(like, order=movement.memory_order(expr))
-        place = movement.narrow(self._wholes[slot.whole], slot.axis, slot.start, expr.shape[slot.axis])
-        return place if place.shape == expr.shape and (place.wide or not expr.wide) else None
-
-    def _joined(self, node: Node, inputs: list[Value]) -> Load | None:
-        """Complete the buffer that some of a Concat's parts were written into."""
-        slots = [self._blueprint.slots.get(tensor) for tensor in node.inputs]
-        first, start = slots[0], slots[0].start if slots[0] else 0
-        if first is None or first.whole not in self._wholes or first.axis != node.attrs["axis"] % inputs[0].ndim:
-            return None
-        parts = []
-        for tensor, slot, value in zip(node.inputs, slots, inputs, strict=True):
-            expr = self._xp.lift(value)
-            place = self._slot(tensor, expr) if slot and (slot.whole, slot.start) == (first.whole, start) else None
-            if place is None:
-                return None
-            parts.append((tensor, expr, place))
-            start += expr.shape[first.axis]
-        for tensor, expr, place in parts:
-            if tensor not in self._placed:
-                self._builder.write(expr, place)
-                self._placed.add(tensor)
-        if node.outputs[0] in self._blueprint.slots and self._blueprint.slots[node.outputs[0]].whole is first.whole:
-            self._placed.add(node.outputs[0])
-        return movement.narrow(self._wholes[first.whole], first.axis, first.start, start - first.start)
-
     def _result(self, tensor: Tensor, expr: Expr) -> Load:
-        """`expr` in a dense buffer of its own."""
-        dtype = self._output_type(expr.dtype) if tensor.is_output and not self._is_read_later(tensor) else expr.dtype
-        if dtype not in DEVICE_TYPES:
-            raise UntraceableError(f"arrays on the device have no type {dtype}")
+        """`expr` in a dense buffer of its own. What nodes read later keeps its type, unless a binding fixes it."""
+        exchanged = tensor in self._blueprint.outputs and (self._fixed or not tensor.outputs)
+        dtype = INT8 if expr.dtype in NIBBLES else self._output_type(expr.dtype) if exchanged else expr.dtype
         view = pending_view(expr)
         rows_in_order = view is not None and movement.memory_order(view) == list(range(len(view.shape)))
         if view and rows_in_order and self._fixed and expr.shape[-1:] > (_PADDED_OUTPUT_FROM,):
             out = Load(Buffer(dtype, view.buffer.size, owns_gaps=True), expr.dtype, expr.shape, view.strides)
         else:
             out = self._builder.allocate(expr, dtype)
-        if not self._is_whole_buffer(expr, out):
+        if isinstance(expr, Load) and self._is_whole_buffer(expr, out):
+            out = expr
+        else:
             self._builder.write(expr, out)
             expr.stored = out if expr.heavy else None
-            expr = out
-        assert isinstance(expr, Load)
-        self._results[tensor] = expr
-        return expr
+        self._results[tensor] = out
+        return out
 
-    def _is_whole_buffer(self, expr: Expr, like: Load) -> bool:
-        if not isinstance(expr, Load) or expr.pending or expr.buffer.contents:
+    def _is_whole_buffer(self, view: Load, like: Load) -> bool:
+        if view.pending or view.buffer.contents:
             return False
-        if any(view.buffer is expr.buffer for view in (*self._inputs.values(), *self._results.values())):
+        if any(other.buffer is view.buffer for other in (*self._inputs.values(), *self._results.values())):
             return False
-        return (expr.buffer.dtype, expr.strides, expr.offset) == (like.buffer.dtype, like.strides, 0)
+        return (view.buffer.dtype, view.strides, view.offset) == (like.buffer.dtype, like.strides, 0)
 
-    def _is_read_later(self, tensor: Tensor) -> bool:
-        """Operators that run by themselves need the declared type. A binding's one stage has none."""
-        return bool(tensor.outputs) and not self._fixed
-
-    def _collect(self, stage: Stage, *, whole: bool) -> None:
-        blueprint = self._blueprint
-        wanted = [t for t in self._values if blueprint.last_read.get(t, -1) >= stage.stop and t not in self._reads]
-        for tensor in blueprint.graph.outputs if whole and self._fixed else wanted:
-            value = self._fetch(tensor)
-            self._builder.nodes = self._lineage.get(tensor, ())
+    def _collect(self, stop: int) -> dict[Tensor, Value]:
+        """Write what is needed after the stage, and return the part of it that the host has."""
+        blueprint, host_results = self._blueprint, {}
+        wanted = [t for t in self._values if blueprint.last_read.get(t, -1) >= stop and t not in self._reads]
+        for tensor in blueprint.graph.outputs if self._fixed and stop == len(blueprint.calls) else wanted:
             if tensor in self._results:
                 continue
-            if isinstance(value, Traced) and value.dtype not in DEVICE_TYPES:
-                stage.host_results[tensor] = on_host(value.expr)
-            elif isinstance(value, Traced) or (self._fixed and value.dtype in DEVICE_TYPES):
+            value, self._builder.nodes = self._fetch(tensor), self._lineage.get(tensor, ())
+            if isinstance(value, Traced) or (self._fixed and value.dtype in DEVICE_TYPES):
                 self._result(tensor, self._xp.lift(value))
             else:
-                stage.host_results[tensor] = value
-        stage.reads, stage.inputs, stage.results = tuple(self._reads), self._inputs, self._results
-        stage.steps = _needed(self._builder.steps, {view.buffer for view in self._results.values()})
+                host_results[tensor] = value
+        return host_results
+
+
+def _is_size(value: Array) -> bool:
+    """Whether it looks like the length of a cache, which kernels must take as an argument."""
+    return value.size == 1 and value.dtype == INT64 and abs(value.item()) < _LARGEST_SIZE
 
 
 def _with_marks(expr: Expr, shape: Sizes) -> Expr:
     """Arithmetic on the host forgets which sizes vary; inference still knows."""
-    if all(
-        isinstance(have, Varying) == isinstance(want, Varying) for have, want in zip(expr.shape, shape, strict=True)
-    ):
+    if all(type(have) is type(want) for have, want in zip(expr.shape, shape, strict=True)):
         return expr
     return movement.remap(expr, shape, movement.identity(len(shape)))
 
 
-def _needed(steps: list[Step], buffers: set[Any]) -> list[Step]:
+def _needed(steps: list[Step], buffers: set[Buffer]) -> list[Step]:
     kept = []
     for step in reversed(steps):
         if not buffers.isdisjoint(step.launch.writes):

@@ -14,10 +14,11 @@ from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from onnx_opt.rewriter.ops import special
 from onnx_opt.rewriter.ops.attention import Scoring
+from onnx_opt.rewriter.ops.recurrent import State
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.codegen.scalars import FUNCTIONS
 from onnx_opt.runtime.cuda.products import attention, matmul
-from onnx_opt.runtime.cuda.trace import movement, operations
+from onnx_opt.runtime.cuda.trace import movement, operations, rewrites
 from onnx_opt.runtime.cuda.trace.arrays import Traced, as_shape
 from onnx_opt.runtime.cuda.trace.builder import Builder
 from onnx_opt.runtime.cuda.trace.expressions import Apply, Expr, Iota, Scalar, UntraceableError, cast
@@ -82,8 +83,14 @@ class Tracer:
     def traced(self, value: Value) -> Traced:
         return value if isinstance(value, Traced) else Traced(self, self.lift(value))
 
-    def arange(self, count: int, /, *, dtype: Any = INT64) -> Traced:
-        return Traced(self, Iota(as_shape(count), (1,), 0)).astype(dtype)
+    def in_memory(self, value: Value) -> Traced:
+        """The value, computed once however often it is read."""
+        return Traced(self, operations.movable(self.builder, self.lift(value), 1))
+
+    def arange(self, *bounds: int, dtype: Any = INT64) -> Traced:
+        steps = range(*bounds)
+        count = bounds[0] if len(bounds) == 1 and steps else len(steps)
+        return Traced(self, Iota(as_shape(count), (steps.step,), steps.start)).astype(dtype)
 
     def full(self, shape: Any, value: Value, dtype: Any = None) -> Traced:
         return self.broadcast_to(self.asarray(value, dtype), shape)
@@ -146,6 +153,28 @@ class Tracer:
         source = operations.broadcast(self.builder, self.lift(x), source_shape)
         return Traced(self, operations.take(self.builder, source, index.shape, places, [axis]))
 
+    def checked_indices(self, indices: Value, size: int) -> Traced:
+        return self.take(self.arange(size), indices, axis=0)
+
+    def scatter_rows(self, table: Value, rows: Value, updates: Value) -> Traced:
+        return rewrites.scattered(self, self.traced(table), self.traced(rows), self.traced(updates))
+
+    def recurrence(self, advance: rewrites.Advance, times: range, state: State) -> State:
+        return rewrites.recurrence(self, advance, times, state)
+
+    def diagonal(self, x: Value, offset: int, first: int, second: int) -> Traced:
+        if offset or x.shape[first] != x.shape[second]:
+            raise UntraceableError("only the main diagonal of a square is traced")
+        others = [axis for axis in range(x.ndim) if axis not in (first, second)]
+        square = self.in_memory(x).transpose([*others, first, second])
+        return square.reshape(*square.shape[:-2], x.shape[first] * x.shape[second])[..., :: x.shape[first] + 1]
+
+    def cumsum(self, x: Value, axis: int, dtype: Any) -> Traced:
+        return rewrites.running(self, "add", self.traced(x).astype(dtype), axis)
+
+    def cumprod(self, x: Value, axis: int, dtype: Any) -> Traced:
+        return rewrites.running(self, "multiply", self.traced(x).astype(dtype), axis)
+
     def sum(self, x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
         return self._reduce("sum", "add", x, axis, keepdims)
 
@@ -192,13 +221,21 @@ class Tracer:
     def _reduce(self, name: str, function: str, x: Value, axis: Axes, keepdims: bool) -> Value:
         if not isinstance(x, Traced):
             return getattr(np, name)(x, axis=axis, keepdims=keepdims)
-        axes, dtype = _axes(x, axis), getattr(np, name)(np.ones(1, x.dtype)).dtype
+        if not x.size:
+            return self.traced(getattr(np, name)(np.zeros(x.shape, x.dtype), axis=axis, keepdims=keepdims))
+        axes, dtype = _axes(x, axis), _reduced_type(name, x.dtype)
         working = FLOAT32 if dtypes.is_float(dtype) and dtype.itemsize < 4 else dtype
         source = operations.reducible(self.builder, x.expr)
         result = Traced(self, cast(operations.reduce(self.builder, function, cast(source, working), axes), dtype))
         return (
             result.reshape([1 if each in axes else size for each, size in enumerate(x.shape)]) if keepdims else result
         )
+
+
+@functools.cache
+def _reduced_type(name: str, dtype: DType) -> DType:
+    result: DType = getattr(np, name)(np.ones(1, dtype)).dtype
+    return result
 
 
 def _axes(x: Value, axis: Axes) -> tuple[int, ...]:

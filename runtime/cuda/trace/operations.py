@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_opt.rewriter.ir import dtypes
-from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32, INT64, DType
+from onnx_opt.rewriter.ir.dtypes import BOOL, INT64, DType
 from onnx_opt.runtime.cuda.trace import movement
 from onnx_opt.runtime.cuda.trace.builder import Builder, pending_view
 from onnx_opt.runtime.cuda.trace.expressions import (
@@ -24,15 +23,14 @@ from onnx_opt.runtime.cuda.trace.expressions import (
     Reduce,
     Scalar,
     UntraceableError,
-    cast,
     walk,
 )
 from onnx_opt.runtime.cuda.trace.sizes import Sizes, Varying, known_step, typical
-from onnx_opt.runtime.cuda.trace.weights import on_host
 
 CHEAP = 6
 """An expression up to this cost is computed again by each reader instead of being stored."""
-_REPEATABLE, _LARGEST, _DEEPEST = 200, 4000, 48
+DEEPEST = 48
+_REPEATABLE, _LARGEST = 200, 4000
 _MOST_PARTS = 4
 # Fewer results than this leave most of the GPU idle, so a longer reduction than this takes two kernels.
 _FEW_RESULTS, _LONG = 64, 32768
@@ -86,7 +84,7 @@ def apply(builder: Builder, function: str, dtype: DType, operands: Sequence[Expr
             if view and (view.buffer, view.strides) != (kept.buffer, kept.strides):
                 operands[number] = builder.realize(operands[number])
     result = Apply(function, dtype, *operands)
-    return builder.realize(result) if result.cost > _LARGEST or result.depth > _DEEPEST else result
+    return builder.realize(result) if result.cost > _LARGEST or result.depth > DEEPEST else result
 
 
 def broadcast_shapes(shapes: Sequence[Sizes]) -> Sizes:
@@ -96,9 +94,7 @@ def broadcast_shapes(shapes: Sequence[Sizes]) -> Sizes:
 
 
 def reducible(builder: Builder, expr: Expr) -> Expr:
-    if not expr.size:
-        raise UntraceableError("a reduction has no elements")
-    return builder.realize(expr) if expr.heavy and not _is_row_statistic(expr) else expr
+    return expr if _is_row_statistic(expr) else movable(builder, expr)
 
 
 def reduce(builder: Builder, function: Any, expr: Expr, axes: Sequence[int]) -> Expr:
@@ -123,12 +119,15 @@ def take(builder: Builder, source: Expr, shape: Sizes, coordinates: Sequence[Exp
         raise IndexError("there is no element to take")
     places, checked = list(coordinates), []
     for axis in given:
-        size, known = source.shape[axis], on_host(places[axis])
+        size = source.shape[axis]
         if isinstance(place := places[axis], Scalar):
-            places[axis] = place = Iota(shape, [0] * len(shape), int(place.value) + size * (place.value < 0))
-        if isinstance(place, Iota) and not isinstance(size, Varying):
+            if not -size <= place.value < size and 0 not in shape:
+                raise IndexError(f"the index {place.value} is out of range for an axis of size {size}")
+            index = _whole(place)
+            places[axis] = place = Iota(shape, [0] * len(shape), index + size if index < 0 else index)
+        if isinstance(place, Iota):
             low, high = place.span()
-        elif isinstance(place, Load) and known is not None and place.buffer.source is not None:
+        elif isinstance(place, Load) and place.buffer.source is not None:
             low, high = place.buffer.source.min(), place.buffer.source.max()
         else:
             low = high = -1
@@ -228,7 +227,7 @@ def _linear(function: str, operands: Sequence[Expr]) -> Iota | None:
     shape, forms = operands[0].shape, []
     for operand in operands:
         if isinstance(operand, Scalar):
-            operand = Iota(shape, [0] * len(shape), operand.value)  # type: ignore[arg-type]
+            operand = Iota(shape, [0] * len(shape), _whole(operand))
         if not isinstance(operand, Iota):
             return None
         forms.append((operand.offset, *operand.strides))
@@ -246,5 +245,5 @@ def _linear(function: str, operands: Sequence[Expr]) -> Iota | None:
     return result if max(map(abs, result.span())) < 2**62 else None
 
 
-def as_float(expr: Expr) -> Expr:
-    return cast(expr, FLOAT32) if dtypes.is_float(expr.dtype) and expr.dtype.itemsize < 4 else expr
+def _whole(scalar: Scalar) -> int:
+    return scalar.value if isinstance(scalar.value, Varying) else int(scalar.value)

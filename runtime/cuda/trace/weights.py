@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -36,9 +36,23 @@ class Weights:
         self._narrow = narrow
         self._buffers: weakref.WeakValueDictionary[Hashable, Buffer] = weakref.WeakValueDictionary()
         self._of_the_model: set[Buffer] = set()
+        self._adopted: dict[int, Array] = {}
+        self._views: dict[int, Load] = {}
+
+    def adopt(self, arrays: Iterable[Array]) -> None:
+        """The model's own arrays, which are recognized at once and stay on the device."""
+        self._adopted |= {id(array): array for array in arrays}
 
     def lift(self, array: Array) -> Expr:
         """An expression for the array. Nothing is copied or uploaded until a kernel reads it."""
+        if view := self._views.get(id(array)):
+            return view
+        expr = self._lift(array)
+        if id(array) in self._adopted and isinstance(expr, Load):
+            self._views[id(array)] = expr
+        return expr
+
+    def _lift(self, array: Array) -> Expr:
         if array.dtype not in DEVICE_TYPES and array.dtype not in NIBBLES:
             raise UntraceableError(f"kernels have no type {array.dtype}")
         if not array.size:
@@ -72,10 +86,12 @@ class Weights:
             elements = on_host(weight)
             assert elements is not None
             array = rearrange(elements)
-            weight.buffer.rearranged[key] = Load(self._new(array), array.dtype, array.shape, dense_strides(array.shape))
+            weight.buffer.rearranged[key] = Load(
+                self._new(array, weight), array.dtype, array.shape, dense_strides(array.shape)
+            )
         return weight.buffer.rearranged[key]
 
-    def _new(self, array: Array) -> Buffer:
+    def _new(self, array: Array, origin: Load | None = None) -> Buffer:
         source, stored = np.ascontiguousarray(array).reshape(-1), array.dtype
         wide = stored == FLOAT32 and _largest(source) > LARGEST_HALF
         if stored == FLOAT32 and self._narrow is not None and source.size > _NARROWED_ELEMENTS and not wide:
@@ -83,7 +99,7 @@ class Weights:
         elif stored == INT64 and _largest(source) < 2**31:
             stored = INT32
 
-        def contents(keeps_address_taken: Array = array) -> Array:
+        def contents(keeps_alive: object = (array, origin)) -> Array:
             return to_bytes(source.astype(stored, copy=False))
 
         return Buffer(stored, source.size, contents, source, wide=wide)
@@ -108,7 +124,7 @@ def repacked(weight: Load, name: Hashable, dtype: DType, shape: Sizes, pack: Cal
         elements = on_host(weight)
         assert elements is not None
 
-        def contents() -> Array:
+        def contents(keeps_origin_known: Buffer = weight.buffer) -> Array:
             part, whole = pack(elements), np.zeros(shape, dtype)
             whole[tuple(map(slice, part.shape))] = part.astype(dtype, copy=False)
             return to_bytes(whole)

@@ -34,11 +34,12 @@ def test_an_integer_mean_rounds_down_and_does_not_overflow(runner):
 
 
 @pytest.mark.parametrize(("op", "indices"), [("ScatterElements", [3]), ("ScatterND", [[-4]]), ("ScatterND", [[2**62]])])
-def test_a_position_out_of_range_is_refused_or_stays_inside(op, indices):
+def test_a_position_out_of_range_is_refused(op, indices):
     inputs = np.zeros(3, np.float32), indices, np.float32([1])
     with pytest.raises(OnnxOptError, match="out of range"):
         run(op, *inputs)
-    assert run_as_on_device(op, *inputs)[0].sum() == 1
+    with pytest.raises(IndexError, match="out of range"):
+        run_as_on_device(op, *inputs)
 
 
 @pytest.mark.parametrize(("mode", "starts"), [("linear", None), ("linear", [3, 1]), ("circular", [4, 11])])

@@ -24,12 +24,13 @@ class Memory:
 class Emulator:
     """`prefer` says what tuning finds fastest: "library", "own", or any other word to seed an arbitrary choice."""
 
-    xp = Namespace()
+    xp, prefer = Namespace(), "own"
 
-    def __init__(self, prefer="own"):
-        self.target, self.identity = Target(80, 2, 160 << 10), f"emulator {prefer}"
+    def __init__(self, prefer=None):
+        self.prefer = prefer or self.prefer
+        self.target, self.identity = Target(80, 2, 160 << 10), f"emulator {self.prefer}"
         self.kernels = {}
-        self._prefer, self._fault = prefer, np.zeros(1, np.int32)
+        self._fault = np.zeros(1, np.int32)
 
     def working(self):
         return contextlib.nullcontext()
@@ -39,7 +40,9 @@ class Emulator:
 
     def view(self, memory, offset, dtype, shape, strides):
         steps = [stride * dtype.itemsize for stride in strides]
-        return DeviceArray(np.ndarray(shape, dtype, memory.bytes, offset, steps) if all(shape) else np.empty(shape, dtype))
+        return DeviceArray(
+            np.ndarray(shape, dtype, memory.bytes, offset, steps) if all(shape) else np.empty(shape, dtype)
+        )
 
     def holds(self, value):
         return isinstance(value, DeviceArray)
@@ -89,9 +92,9 @@ class Emulator:
 
     def microseconds(self, replay):
         launches = [action.launch for action in replay.actions]
-        if self._prefer in ("own", "library"):
-            return 1 + (all(isinstance(launch, Kernel) for launch in launches) != (self._prefer == "own"))
-        return 1 + zlib.crc32("".join([self._prefer, *(getattr(each, "source", "") for each in launches)]).encode())
+        if self.prefer in ("own", "library"):
+            return 1 + (all(isinstance(launch, Kernel) for launch in launches) != (self.prefer == "own"))
+        return 1 + zlib.crc32("".join([self.prefer, *(getattr(each, "source", "") for each in launches)]).encode())
 
     def peaks(self):
         return 1e6, 1e8

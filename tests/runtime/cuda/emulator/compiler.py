@@ -1,4 +1,4 @@
-"""Compiles generated kernels for the host. Most of the tests' time goes here, so all that kernels share is built once."""
+"""Compiles generated kernels for the host. That takes most of the tests' time, so what they share is built once."""
 
 import atexit
 import ctypes
@@ -18,16 +18,20 @@ from onnx_opt.runtime.cuda.compiler import headers
 _FLAGS = "-std=c++17 -w -pipe -fPIC -fno-gnu-unique -fwrapv -fno-strict-aliasing -U_FORTIFY_SOURCE -march=native"
 _FLAGS += " -ffp-contract=off -fno-exceptions -fno-asynchronous-unwind-tables"
 _KERNEL_FLAGS = "-O0 -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+_WIDE = "#define INDEX_BITS 64\n"
 _functions, _serial, _one_at_a_time = {}, itertools.count(), threading.Lock()
 
 
 def compile_all(kernels):
-    new = list({kernel.source: kernel for kernel in kernels if kernel.source not in _functions}.values())
-    if not new:
-        return
+    new = {kernel.source: kernel for kernel in kernels if kernel.source not in _functions}
+    for wide in {_WIDE in source for source in new}:
+        _compile([kernel for source, kernel in new.items() if (_WIDE in source) == wide], _WIDE * wide)
+
+
+def _compile(new, definitions):
     folder, _ = _runtime()
     source = folder / f"kernels{next(_serial)}.cpp"
-    source.write_text("\n".join(['#include "kernels.h"', *map(_entry, itertools.count(), new)]))
+    source.write_text("\n".join([definitions + '#include "kernels.h"', *map(_entry, itertools.count(), new)]))
     _build(f"{_KERNEL_FLAGS} -shared -nostdlib -Wl,-Bsymbolic", source, source.with_suffix(".so"))
     library = ctypes.CDLL(source.with_suffix(".so"))
     _functions.update({kernel.source: getattr(library, f"run{number}") for number, kernel in enumerate(new)})

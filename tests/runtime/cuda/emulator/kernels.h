@@ -1,5 +1,7 @@
 // Precompiled for every kernel. The slow templates are compiled once, with optimization, in fibers.cpp.
+#ifndef INDEX_BITS
 #define INDEX_BITS 32
+#endif
 #include "fibers.h"
 #include "product.cuh"
 #include "attention.cuh"
