@@ -3,7 +3,7 @@
 import math
 
 from onnx_opt.rewriter.ir import dims, dtypes
-from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT32, UINT8, DType
+from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT8, INT32, UINT8, DType
 from onnx_opt.rewriter.ir.info import Info
 from onnx_opt.rewriter.ops.blocks import blockwise
 from onnx_opt.rewriter.ops.casts import as_type, to_small_float, widened
@@ -29,6 +29,8 @@ def spread(xp: XP, values: Value, shape: tuple[int, ...], axis: int, block_size:
 
 def to_integers(xp: XP, steps: Value, zero: Value, dtype: DType) -> Value:
     """Round to the nearest even, add the zero point and saturate."""
+    if dtype in (INT8, UINT8) and (fused := getattr(xp, "to_bytes", None)):
+        return fused(steps, zero, dtype)
     limits, rounded = dtypes.limits(dtype), xp.rint(steps)
     if limits.bits > 16:
         rounded = rounded.astype(dtypes.FLOAT64)

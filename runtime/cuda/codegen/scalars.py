@@ -39,7 +39,9 @@ _FORMULAS = {
     "isnan": "{0} != {0}",
     "isinf": "op::absolute({0}) == INFINITE",
     "where": "{0} ? {1} : {2}",
-    "dequantize": "(float({0}) - float({2})) * float({1})",
+    "quantize_int8": "op::quantize<-128>({0}, {1})",
+    "quantize_uint8": "op::quantize<0>({0}, {1})",
+    "dequantize": "(as_float({0}) - as_float({2})) * float({1})",
     "gelu": "op::gelu({0})",
     "gelu_tanh": "op::gelu_tanh({0})",
 }
@@ -72,7 +74,7 @@ def formula(expr: Apply, operands: list[str], *, quick: bool) -> str:
     if quick and function in _QUICK and register_dtype(dtype) == FLOAT32:
         return _QUICK[function].format(*operands)
     if function == "dequantize" and isinstance(zero := expr.operands[2], Scalar) and zero.value == 0:
-        return f"float({operands[0]}) * {operands[1]}"
+        return f"as_float({operands[0]}) * {operands[1]}"
     if function == "invert":
         return ("!" if dtype == BOOL else "~") + operands[0]
     if function in _MATH and not dtypes.is_float(dtype):  # rounding an integer
@@ -95,6 +97,8 @@ def _cast(value: str, source: DType, target: DType) -> str:
         return f"{value} != 0"
     if dtypes.is_float(target) and register_dtype(target) != target:
         return f"float({storage_type(target)}(float({value})))"
+    if target == FLOAT32:
+        return f"as_float({value})"
     if dtypes.is_float(source) and dtypes.is_integer(target) and target.itemsize < 4:
         value = f"i32({value})"  # wraps, as on the CPU, where the GPU would saturate
     return f"{register_type(target)}({value})"

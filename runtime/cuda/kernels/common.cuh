@@ -163,6 +163,13 @@ DEVICE idx checked_index(i64 index, idx size, bool used, int* fault) {
   return 0;
 }
 
+// Adding this to a small number leaves it, rounded to the nearest even, in the low bits. Conversions are slower.
+constexpr float ROUNDER = 12582912;
+constexpr i32 ROUNDER_BITS = 0x4b400000;
+template <class T> DEVICE float as_float(T x) { return x; }
+DEVICE float as_float(u8 x) { return bit_cast<float>(ROUNDER_BITS | x) - ROUNDER; }
+DEVICE float as_float(i8 x) { return bit_cast<float>(ROUNDER_BITS | (u8(x) ^ 128)) - (ROUNDER + 128); }
+
 DEVICE float quick_exp(float x) { return quick_exp2(x * 1.4426950408889634f); }
 
 // As NumPy has them.
@@ -194,6 +201,10 @@ DEVICE float power(float base, float exponent) { return powf(base, exponent); }
 DEVICE double power(double base, double exponent) { return pow(base, exponent); }
 template <class T> DEVICE T left_shift(T x, T bits) { return u64(bits) < 8 * sizeof(T) ? T(u64(x) << bits) : T(0); }
 template <class T> DEVICE T right_shift(T x, T bits) { return u64(bits) < 8 * sizeof(T) ? T(x >> bits) : T(-(x < T(0))); }
+
+template <int LOWEST> DEVICE i32 quantize(float steps, i32 zero) {
+  return bit_cast<i32>(fminf(fmaxf(steps, LOWEST - zero), LOWEST + 255 - zero) + ROUNDER) + zero;
+}
 
 DEVICE float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.7071067811865476f)); }
 DEVICE float gelu_argument(float x) { return x * (0.7978845608028654f + 0.035677408136300125f * x * x); }

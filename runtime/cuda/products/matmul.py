@@ -46,7 +46,7 @@ def aligned(builder: Builder, expr: Expr, dtype: DType, size: int | None = None)
     if isinstance(expr, Load) and is_aligned(expr, dtype):
         return expr
     stored = builder.copy(expr, dtype)
-    if expr.heavy and dtype == builder.storage_type(expr):
+    if not isinstance(expr, Load) and dtype == builder.storage_type(expr):
         expr.stored = stored
     return stored
 

@@ -123,7 +123,9 @@ class Builder:
         read = {(p.buffer, p.strides, p.offset) for p in parts if isinstance(p, Load) and not p.buffer.contents}
         if read != {place} or not all(isinstance(part, Apply | Load | Scalar) for part in parts):
             return False
+        stored, first.stored = first.stored, None  # it is computed again, not read
         joined = loops.team_kernel(first, first_out, self.context.target, quick=self.quick, sequel=(sequel, target))
+        first.stored = stored
         self.steps[-1] = Step(joined, tuple(dict.fromkeys(self.steps[-1].nodes + self.nodes)))
         return True
 

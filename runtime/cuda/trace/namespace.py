@@ -208,6 +208,11 @@ class Tracer:
     def integer_matmul(self, a: Value, b: Value) -> Traced:
         return Traced(self, matmul.product(self.builder, self.lift(a), self.lift(b), INT32))
 
+    def to_bytes(self, steps: Value, zero: Value, dtype: DType) -> Traced:
+        """Quantization's rounding, offset and saturation, without the GPU's slow conversions."""
+        operands = [self.lift(steps, FLOAT32), self.lift(0 if zero is None else zero, INT32)]
+        return Traced(self, operations.apply(self.builder, f"quantize_{dtype.name}", dtype, operands))
+
     def fused_attention(self, scoring: Scoring, q: Value, k: Value, v: Value) -> Traced | None:
         operands, masks = [self.lift(each) for each in (q, k, v)], [self.lift(mask) for mask in scoring.masks]
         result = attention.attend(self.builder, scoring, operands, masks)

@@ -99,6 +99,8 @@ OTHERS = {
     "pools": "float[1,8,9,9] x | | t = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2]>(x)"
     "y = MaxPool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(t)",
     "integers": "int64[4,6] x | int64[6] d = {-3,2,5,-7,1,4} | q = Div(x, d) m = Mod(x, d) y = Mul(q, m)",
+    "requantize": "int8[4,64] x | float a = {0.25}, float b = {0.5}, int8 z = {-3}, uint8 u = {201}"
+    "| d = DequantizeLinear(x, a, z) r = Neg(d) y = QuantizeLinear(r, b, u)",
     "quantize": "float[4,300] x | | y, scale, zero = DynamicQuantizeLinear(x)",
 }
 
