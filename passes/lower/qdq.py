@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnx_opt.passes.lower.terms import cast, is_single
 from onnx_opt.rewriter import Constant, Maybe, Node, Op, Rewriter, RuleSet, Tensor, rule
-from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT8, UINT8, Array
 
 _INTEGER_PRODUCTS = 10  # the opset that brought ConvInteger and MatMulInteger
@@ -47,10 +47,10 @@ class _Operand:
 
     def is_scaled_along(self, axis: int) -> bool:
         """Whether it has one scale, or one for each index of this axis."""
-        shape = self.integers.shape
+        rank = len(self.integers.shape or ())
         if not self.scale.ndim:
             return True
-        return bool(shape) and self.axis % len(shape or ()) == axis % len(shape or ()) and len(shape or ()) > 1
+        return rank > 1 and self.axis % rank == axis % rank
 
     def signed(self, rw: Rewriter) -> tuple[Tensor, Array | None]:
         """The integers and the zero point, if any. A uint8 weight centred on 128 is an int8 one with none."""
@@ -65,11 +65,11 @@ class _Operand:
 @rule(Op("Conv", "x", "w", Maybe("bias"), name="node"), exact=False, since=_INTEGER_PRODUCTS)
 def lower_dequantized_conv(rw: Rewriter, node: Node, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor | None:
     data, weight = _Operand.behind(x), _Operand.behind(w)
-    if data is None or weight is None:
+    if data is None or weight is None or x.dtype is None:
         return None
     if not (sums := _convolve(rw, node, data, weight)):
         return None
-    y = _cast(rw, sums, x.dtype)
+    y = cast(rw, sums, x.dtype)
     if bias is None:
         return y
     shape = [-1] + [1] * (len(weight.integers.shape or ()) - 2)
@@ -86,7 +86,7 @@ def lower_dequantized_product(
         return None
     if not (sums := _multiply(rw, node, left, right)):
         return None
-    y, beta = _cast(rw, sums, a.dtype), np.array(node.attrs.get("beta", 1.0), a.dtype)
+    y, beta = cast(rw, sums, a.dtype), np.array(node.attrs.get("beta", 1.0), a.dtype)
     if bias is None or beta == 0:
         return y
     if (values := _bias_values(bias)) is not None:
@@ -99,12 +99,11 @@ def lower_qlinear(rw: Rewriter, node: Node) -> Tensor | None:
     is_conv, scale, zero_point = node.op == "QLinearConv", node.inputs[6], node.inputs[7]
     data = _Operand.of(node.inputs[0], node.inputs[1], node.input(2), 0)
     weight = _Operand.of(node.inputs[3], node.inputs[4], node.input(5), 0 if is_conv else -1)
-    if data is None or weight is None or not _is_one_scale(scale) or zero_point.dtype not in (INT8, UINT8):
-        rw.decline("an operand is not 8-bit integers with a constant scale")
-        return None
+    if data is None or weight is None or not is_single(scale) or zero_point.dtype not in (INT8, UINT8):
+        return rw.decline("an operand is not 8-bit integers with a constant scale")
     bias = node.input(8)
     y = _convolve(rw, node, data, weight, bias) if is_conv else _multiply(rw, node, data, weight)
-    return y and rw.op("QuantizeLinear", y, _cast(rw, scale, FLOAT32), zero_point)
+    return y and rw.op("QuantizeLinear", y, cast(rw, scale, FLOAT32), zero_point)
 
 
 @rule(Op("QGemm", "a", ..., name="node", domain="com.microsoft"), exact=False, since=_INTEGER_PRODUCTS)
@@ -112,9 +111,8 @@ def lower_qgemm(rw: Rewriter, node: Node) -> Tensor | None:
     left = _Operand.of(node.inputs[0], node.inputs[1], node.input(2), 0)
     right = _Operand.of(node.inputs[3], node.inputs[4], node.input(5), 0 if node.attrs.get("transB") else 1)
     scale, zero_point = node.input(7), node.input(8)
-    if left is None or right is None or (scale is None) != (zero_point is None) or (scale and not _is_one_scale(scale)):
-        rw.decline("an operand is not 8-bit integers with a constant scale")
-        return None
+    if left is None or right is None or (scale is None) != (zero_point is None) or (scale and not is_single(scale)):
+        return rw.decline("an operand is not 8-bit integers with a constant scale")
     y = _multiply(rw, node, left, right, node.input(6))
     return rw.op("QuantizeLinear", y, scale, zero_point) if y and scale else y
 
@@ -123,14 +121,11 @@ def _convolve(rw: Rewriter, node: Node, data: _Operand, weight: _Operand, bias: 
     """The convolution in float32. `bias` is int32, in the units of the sum."""
     shape = weight.integers.shape
     if not isinstance(weight.integers, Constant) or data.scale.ndim or not weight.is_scaled_along(0) or not shape:
-        rw.decline("it needs one scale for the input, and a constant weight scaled by output")
-        return None
+        return rw.decline("it needs one scale for the input, and a constant weight scaled by output")
     if node.attrs.get("group", 1) > 1 and shape[1] == 1:
-        rw.decline("a depthwise convolution gains nothing from integer products")
-        return None
+        return rw.decline("a depthwise convolution gains nothing from integer products")
     if weight.integers.size > _MOST_TERMS * weight.integers.shape[0] or not isinstance(bias, Constant | None):
-        rw.decline("the sum could overflow, or the bias is not constant")
-        return None
+        return rw.decline("the sum could overflow, or the bias is not constant")
     (x, x_zero), (w, w_zero) = data.signed(rw), weight.signed(rw)
     sums = rw.op("ConvInteger", x, w, x_zero, w_zero, opset=_INTEGER_PRODUCTS, **node.attrs)
     per_channel = [-1] + [1] * (len(shape) - 2)
@@ -143,17 +138,14 @@ def _multiply(rw: Rewriter, node: Node, left: _Operand, right: _Operand, bias: T
     """The product in float32. `bias` is int32, in the units of the sum."""
     transposed = bool(node.attrs.get("transB"))
     if left.scale.ndim or not right.is_scaled_along(0 if transposed else -1):
-        rw.decline("it needs one scale for the left operand, and one for each column of the right")
-        return None
+        return rw.decline("it needs one scale for the left operand, and one for each column of the right")
     shape = right.integers.shape
     terms = shape[-1 if transposed or len(shape) == 1 else -2] if shape else None
     if not isinstance(terms, int) or terms > _MOST_TERMS or not isinstance(bias, Constant | None):
-        rw.decline("the sum could overflow, or the bias is not constant")
-        return None
+        return rw.decline("the sum could overflow, or the bias is not constant")
     (a, a_zero), (b, b_zero) = left.signed(rw), right.signed(rw)
     if b_zero is not None and b_zero.ndim and len(shape or ()) != 2:
-        rw.decline("a batched operand has a zero point for each column")
-        return None
+        return rw.decline("a batched operand has a zero point for each column")
     source = b.producer
     if source and source.is_op("Transpose") and isinstance(table := source.inputs[0], Constant):
         b = rw.constant(np.ascontiguousarray(table.values.transpose(source.attrs.get("perm"))))  # a tied weight
@@ -167,7 +159,7 @@ def _multiply(rw: Rewriter, node: Node, left: _Operand, right: _Operand, bias: T
 
 
 def _rescale(rw: Rewriter, sums: Tensor, scale: Array, bias: Array | None) -> Tensor:
-    y = rw.op("Mul", rw.op("Cast", sums, to=dtypes.to_onnx(FLOAT32)), scale)
+    y = rw.op("Mul", cast(rw, sums, FLOAT32), scale)
     return y if bias is None else rw.op("Add", y, np.asarray(bias * scale, FLOAT32))
 
 
@@ -183,14 +175,6 @@ def _bias_values(bias: Tensor) -> Array | None:
         return None
     integers, scale, zero_point = [*parts, np.zeros(())][:3]
     return np.asarray((integers - zero_point) * scale).astype(bias.dtype)
-
-
-def _cast(rw: Rewriter, x: Tensor, dtype: dtypes.DType | None) -> Tensor:
-    return x if dtype is None or dtype == x.dtype else rw.op("Cast", x, to=dtypes.to_onnx(dtype))
-
-
-def _is_one_scale(scale: Tensor) -> bool:
-    return scale.shape in ((), (1,))
 
 
 def _scalar_if_one(values: Array) -> Array:

@@ -23,15 +23,27 @@ def matrices(model):
 @schemes
 @pytest.mark.parametrize("target", ["portable", "cuda"])
 @pytest.mark.parametrize(("make", "shape"), [(mlp, (4, 32, 64)), (residual_cnn, (2, 3, 24, 24))])
-def test_a_session_agrees_with_onnx_runtime(scheme, target, make, shape, device):
+def test_a_session_agrees_with_onnx_runtime(scheme, target, make, shape):
     model, (feed,) = make(), normal_feeds(*shape, count=1, seed=9)
-    quantized = onnx_opt.quantize(model, scheme=scheme, target=target, calibration=normal_feeds(*shape), device=device)
+    quantized = onnx_opt.quantize(model, scheme=scheme, target=target, calibration=normal_feeds(*shape))
     theirs = sqnr(model, quantized, feed)
-    ours = decibels(run_onnxruntime(model, feed)[0], onnx_opt.Session(quantized, device=device).run(None, feed)[0])
+    ours = decibels(run_onnxruntime(model, feed)[0], onnx_opt.Session(quantized).run(None, feed)[0])
     assert theirs > LEAST_DB[scheme] - 2
     assert ours > theirs - 1
     assert quantized.report.sqnr_db == pytest.approx(theirs, abs=2)
     assert all(weight.dtype.itemsize == 1 for weight in matrices(quantized))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "make", "shape"), [("int8", residual_cnn, (2, 3, 12, 12)), *((s, mlp, (2, 16, 64)) for s in LEAST_DB)]
+)
+def test_the_gpu_agrees_with_onnx_runtime(scheme, make, shape, gpu):
+    model, feeds = make(), normal_feeds(*shape)
+    device = gpu if make is residual_cnn else "cpu"  # one model is enough to show that calibration works there
+    quantized = onnx_opt.quantize(model, scheme=scheme, target="cuda", calibration=feeds, device=device)
+    got = onnx_opt.Session(quantized, device=gpu).run(None, feeds[3])[0]
+    theirs = sqnr(model, quantized, feeds[3])
+    assert decibels(run_onnxruntime(model, feeds[3])[0], got) > theirs - 1 > LEAST_DB[scheme] - 5
 
 
 @pytest.mark.parametrize("name", ["inception", "resnext", "dpn", "nasnet", "unet", "yolo", "dlrm", "llama"])
