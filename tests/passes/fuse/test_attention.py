@@ -7,6 +7,7 @@ import pytest
 
 from onnx_opt import load
 from onnx_opt.passes.preparation import prepare
+from onnx_opt.testing import check
 from tests.expressions import SIZES, Builder, counts, only, ops, optimized
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -193,6 +194,47 @@ def test_causal_masks_become_the_attribute(length, mask):
 def test_other_triangles_stay_masks(bias):
     m = Builder()
     assert "is_causal" not in only(optimized(m, attend(m, lambda scores, q: scores + bias, 5)), "Attention").attrs
+
+
+def pick(m, table, rows, columns):
+    shape = m.Shape(rows + columns)
+    return m.GatherND(table, m.Concat(*(m.Expand(index, shape).unsqueeze(-1) for index in (rows, columns)), axis=-1))
+
+
+@pytest.mark.parametrize(("before_first", "is_causal"), [(1, True), (2, False)])
+def test_positions_that_are_gathered_and_tested_for_packed_sequences(before_first, is_causal):
+    def mask(scores, q):
+        index, rows = positions(m, [0], q.size(2)), positions(m, [0], q.size(0)).unsqueeze(1, 2, 3)
+        ids = m.Expand(index, m.Concat(q.size(0), [1], axis=0))
+        padded = m.Concat(ids.slice(0, 1) - before_first, ids, axis=1)
+        steps = padded.slice(1, 99) - m.Slice(padded, [0], q.size(2), [1])
+        sequence = m.CumSum(m.Not(m.Equal(steps, 1)).cast(np.int64), -1)
+        query, key = index.unsqueeze(0, 1, 3), index.unsqueeze(0, 1, 2)
+        earlier = m.LessOrEqual(pick(m, ids, rows, key), pick(m, ids, rows, query))
+        together = m.Equal(pick(m, sequence, rows, key), pick(m, sequence, rows, query))
+        return scores + m.Where(m.And(earlier, together), 0.0, LOWEST)
+
+    m = Builder()
+    q, k, v = (m.input(name, "B", 2, 5, 4) for name in "qkv")
+    model = optimized(m, m.Softmax(mask(q @ k.transpose(0, 1, 3, 2), q)) @ v, passes=["fuse-attention"])
+    assert ("is_causal" in only(model, "Attention").attrs) == is_causal
+
+
+def test_attention_and_its_cache_inside_a_branch():
+    text = """<ir_version: 11, opset_import: ["": 23]>
+    g (float[B,2,S,4] x, float[B,2,P,4] a, float[B,2,P,4] b, bool c) => (float[?,?,?,?] y, float[?,?,?,?] z) {
+        y, z = If(c) <
+            then_branch = t () => (float[?,?,?,?] o, float[?,?,?,?] k) {
+                k = Concat<axis=2>(a, x) v = Concat<axis=2>(b, x) kt = Transpose<perm=[0,1,3,2]>(k)
+                s = MatMul(x, kt) p = Softmax(s) o = MatMul(p, v) },
+            else_branch = e () => (float[?,?,?,?] n, float[?,?,?,?] r) { n = Neg(x) r = Relu(a) }> }"""
+    rng = np.random.default_rng(0)
+    feed = {
+        name: rng.normal(size=(2, 2, length, 4)).astype(np.float32)
+        for name, length in zip("xab", (3, 5, 5), strict=True)
+    }
+    model = check(None, text, feeds=[feed | {"c": np.array(c)} for c in (True, False)])
+    assert [node.op for node in only(model, "If").attrs["then_branch"].nodes] == ["Attention"]
 
 
 def test_a_mask_that_hides_nothing_is_dropped():
