@@ -16,10 +16,10 @@ from onnx_opt.passes.fuse.matching import (
     is_polynomial,
     is_private,
     literal,
-    made_by,
     polynomial,
     scalar,
 )
+from onnx_opt.passes.simplify.forms import producer
 from onnx_opt.rewriter import Const, Node, OneOf, Op, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.patterns import attribute
 
@@ -50,7 +50,7 @@ def fuse_gated_activation(rw: Rewriter, node: Node) -> Tensor | None:
             continue
         if rw.can_use(found.since):
             result = rw.op(found.op, x, opset=found.since, **found.attrs)
-        elif found.op == "HardSwish" and not made_by(rw, gate, "HardSigmoid"):
+        elif found.op == "HardSwish" and not producer(rw, gate, "HardSigmoid"):
             result = rw.op("Mul", x, rw.op("HardSigmoid", x, alpha=1 / 6, beta=0.5))
         else:
             return rw.decline(f"{found.op} needs opset {found.since}")
@@ -67,7 +67,7 @@ def fuse_gated_activation(rw: Rewriter, node: Node) -> Tensor | None:
 def fuse_hard_sigmoid(rw: Rewriter, node: Node) -> Tensor | None:
     """A line clipped to [0, h], and divided by h."""
     outer = affine(rw, node.outputs[0], private=True)
-    clip = made_by(rw, outer.x, "Clip")
+    clip = producer(rw, outer.x, "Clip")
     if clip is None or outer.shift or outer.x.dtype not in FUSED_TYPES or not (height := _ramp_height(clip)):
         return None
     line = affine(rw, clip.inputs[0], private=True)
@@ -120,12 +120,12 @@ def _is_multiplied_further(rw: Rewriter, product: Tensor) -> bool:
     user = product.only_user
     if user is None or user.graph is not rw.graph:
         return False
-    return bool(made_by(rw, user.outputs[0], "Mul") or (user.is_op("Div") and affine_step(rw, user.outputs[0])))
+    return bool(producer(rw, user.outputs[0], "Mul") or (user.is_op("Div") and affine_step(rw, user.outputs[0])))
 
 
 def _gated(rw: Rewriter, x: Tensor, gate: Tensor) -> _Gated | None:
     outer = affine(rw, gate)
-    node = made_by(rw, outer.x, *_GATES)
+    node = producer(rw, outer.x, *_GATES)
     if node is None or not is_private(gate) or not is_private(outer.x):
         return None
     argument = node.inputs[0]
@@ -139,7 +139,7 @@ def _gated(rw: Rewriter, x: Tensor, gate: Tensor) -> _Gated | None:
             return None
         return _Gated("Gelu", 20, 2 * outer.shift, {"approximate": "tanh"} if node.op == "Tanh" else {})
     if node.op == "Tanh":
-        softplus = made_by(rw, argument, "Softplus")
+        softplus = producer(rw, argument, "Softplus")
         return _Gated("Mish", 18, outer.scale) if softplus and softplus.inputs[0] is x else None
     if node.op == "Sigmoid":
         if is_polynomial(rw, argument, x, *(2 * term for term in _TANH_ARGUMENT)):
@@ -174,7 +174,7 @@ def _one_plus(rw: Rewriter, tensor: Tensor, op: str) -> Tensor | None:
     step = affine_step(rw, tensor)
     if step is None or (step.scale, step.shift) != (1, 1) or tensor.dtype not in FUSED_TYPES:
         return None
-    node = made_by(rw, step.x, op)
+    node = producer(rw, step.x, op)
     return node.inputs[0] if node else None
 
 

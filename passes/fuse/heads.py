@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from onnx_opt.passes.fuse.sizes import OPSET, Sizes
 from onnx_opt.passes.fuse.views import Axes, View, merged, views
+from onnx_opt.passes.simplify.forms import inverse, transpose
 from onnx_opt.rewriter import Rewriter, Tensor
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Dim, Shape
@@ -48,7 +49,7 @@ class Heads:
         """The operand without its scale: [batch, length, heads * size] if `packed`, else with four axes."""
         if not packed:
             x = sizes.reshape(self.view.source, self._stored)
-            return x if self.order == PLAIN else rw.op("Transpose", x, perm=inverse(self.order))
+            return x if self.order == PLAIN else transpose(rw, x, inverse(self.order))
         x = sizes.reshape(self.view.source, self._rows)
         if not self.is_whole:
             x = self._columns(rw, x)
@@ -100,10 +101,6 @@ def unpack(rw: Rewriter, packed: Tensor, heads: Dim, size: Dim) -> Tensor:
     """From [batch, length, heads * size] to four axes. The merge that usually follows cancels these nodes."""
     assert isinstance(heads, int) and isinstance(size, int)
     return rw.op("Transpose", rw.op("Reshape", packed, [0, 0, heads, size], opset=OPSET), perm=list(PACKED))
-
-
-def inverse(order: Sequence[int]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
 
 
 def _layouts(view: View, shape: Shape, axes: Axes, given: Order) -> Iterator[Heads]:

@@ -10,10 +10,10 @@ from typing import Any, Concatenate, NoReturn, ParamSpec
 
 import numpy as np
 
+from onnx_opt.passes.simplify.forms import producer
 from onnx_opt.rewriter import Constant, Node, Rewriter, Tensor
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import Array, DType
-from onnx_opt.rewriter.passes import OLDEST_OPSET
 
 # The fused operators keep their parameters as float32 attributes, which would cost float64 its precision.
 FUSED_TYPES = (dtypes.FLOAT32, dtypes.FLOAT16, dtypes.BFLOAT16)
@@ -43,14 +43,6 @@ def declining(build: Callable[Concatenate[Rewriter, P], Any]) -> Callable[Concat
             return rw.decline(str(reason))
 
     return guarded
-
-
-def made_by(rw: Rewriter, tensor: Tensor, *ops: str) -> Node | None:
-    """The tensor's producer, if it is one of these standard operators and rules may look through it."""
-    node = tensor.producer
-    if node is None or not node.is_op(*ops) or node.opset < OLDEST_OPSET or rw.keeps(node):
-        return None
-    return node
 
 
 def is_private(tensor: Tensor) -> bool:
@@ -93,7 +85,7 @@ class Affine:
 
 def affine_step(rw: Rewriter, tensor: Tensor) -> Affine | None:
     """The tensor in terms of its producer's input, if the producer is arithmetic with one finite number."""
-    node = made_by(rw, tensor, "Add", "Sub", "Mul", "Div", "Neg")
+    node = producer(rw, tensor, "Add", "Sub", "Mul", "Div", "Neg")
     if node is None or not dtypes.is_float(tensor.dtype):
         return None
     if node.op == "Neg":
@@ -128,7 +120,7 @@ def polynomial(rw: Rewriter, tensor: Tensor, x: Tensor, depth: int = _LONGEST_CH
     if step := affine_step(rw, tensor):
         inner = polynomial(rw, step.x, x, depth - 1)
         return None if inner is None else inner * step.scale + [step.shift, 0, 0, 0]
-    node = made_by(rw, tensor, "Add", "Sub", "Mul", "Pow")
+    node = producer(rw, tensor, "Add", "Sub", "Mul", "Pow")
     if node is None or (left := polynomial(rw, node.inputs[0], x, depth - 1)) is None:
         return None
     if node.op == "Pow":
@@ -157,7 +149,7 @@ def factors(rw: Rewriter, product: Tensor) -> tuple[float, list[Tensor]]:
         if inside and (step := affine_step(rw, tensor)) and not step.shift:
             coefficient *= step.scale
             pending.append(step.x)
-        elif inside and (node := made_by(rw, tensor, "Mul")):
+        elif inside and (node := producer(rw, tensor, "Mul")):
             pending += reversed(node.inputs)
         else:
             found.append(tensor)

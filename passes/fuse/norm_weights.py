@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnx_opt.passes.fuse.heads import inverse
+from onnx_opt.passes.simplify.forms import inverse
 from onnx_opt.rewriter import Const, Constant, Node, OneOf, Op, Rewriter, Tensor, rule
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dtypes import Array

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_opt.passes.fuse.heads import inverse
 from onnx_opt.passes.fuse.matching import (
     FUSED_TYPES,
     affine,
@@ -16,12 +15,12 @@ from onnx_opt.passes.fuse.matching import (
     is_close,
     is_private,
     literal,
-    made_by,
     reduced_axes,
     refuse,
     scalar,
 )
 from onnx_opt.passes.fuse.norm_weights import absorb_casts, absorb_weight, fuse_group_normalization
+from onnx_opt.passes.simplify.forms import inverse, producer, transpose
 from onnx_opt.rewriter import Node, OneOf, Op, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.ir import dims
 
@@ -57,7 +56,7 @@ def fuse_standardization(rw: Rewriter, node: Node) -> Tensor | None:
     if node.outputs[0].dtype not in FUSED_TYPES:
         return None
     if node.op == "Div":
-        numerator, root = node.inputs[0], made_by(rw, node.inputs[1], "Sqrt")
+        numerator, root = node.inputs[0], producer(rw, node.inputs[1], "Sqrt")
         spread = _spread(rw, root.inputs[0]) if root and is_private(node.inputs[1]) else None
         if spread is None:
             return None
@@ -131,17 +130,17 @@ def _normalize(rw: Rewriter, spread: _Spread) -> Tensor:
     is_trailing = order == sorted(order)
     x = x if is_trailing else rw.op("Transpose", x, perm=order)
     result = rw.op(op, x, np.ones(sizes, x.dtype), axis=-len(axes), epsilon=spread.epsilon, opset=since)
-    return result if is_trailing else rw.op("Transpose", result, perm=inverse(order))
+    return result if is_trailing else transpose(rw, result, inverse(order))
 
 
 def _inverse_spread(rw: Rewriter, tensor: Tensor) -> _Spread | None:
-    node = made_by(rw, tensor, "Reciprocal", "Div", "Pow")
+    node = producer(rw, tensor, "Reciprocal", "Div", "Pow")
     if node is None:
         return None
     if node.op == "Pow":
         return _spread(rw, node.inputs[0]) if scalar(node.inputs[1], node.inputs[0]) == -0.5 else None
     divisor = node.inputs[-1]
-    root = made_by(rw, divisor, "Sqrt") if node.op == "Reciprocal" or scalar(node.inputs[0], divisor) == 1 else None
+    root = producer(rw, divisor, "Sqrt") if node.op == "Reciprocal" or scalar(node.inputs[0], divisor) == 1 else None
     return _spread(rw, root.inputs[0]) if root else None
 
 
@@ -159,12 +158,12 @@ def _spread(rw: Rewriter, radicand: Tensor) -> _Spread | None:
 
 def _variance_from_moments(rw: Rewriter, tensor: Tensor) -> _Mean | None:
     """The mean of x, if the tensor is mean(x * x) - mean(x) ** 2, perhaps kept from rounding below zero."""
-    if floor := made_by(rw, tensor, "Relu"):
+    if floor := producer(rw, tensor, "Relu"):
         tensor = floor.inputs[0]
-    elif (floor := made_by(rw, tensor, "Max")) and len(floor.inputs) == 2:
+    elif (floor := producer(rw, tensor, "Max")) and len(floor.inputs) == 2:
         first, second = floor.inputs
         tensor = first if scalar(second, first) == 0 else second if scalar(first, second) == 0 else tensor
-    if (difference := made_by(rw, tensor, "Sub")) is None:
+    if (difference := producer(rw, tensor, "Sub")) is None:
         return None
     mean, squares = _squared(rw, difference.inputs[1]), _mean(rw, difference.inputs[0])
     x = squares and _squared(rw, squares.x)
@@ -180,12 +179,12 @@ def _deviates(rw: Rewriter, tensor: Tensor, spread: _Spread) -> bool:
 
 def _centered(rw: Rewriter, tensor: Tensor, axes: tuple[int, ...]) -> Tensor | None:
     """x, if the tensor is x less its mean over these axes."""
-    node = made_by(rw, tensor, "Sub")
+    node = producer(rw, tensor, "Sub")
     return node.inputs[0] if node and _mean_axes(rw, node.inputs[1], node.inputs[0]) == axes else None
 
 
 def _squared(rw: Rewriter, tensor: Tensor) -> Tensor | None:
-    if (node := made_by(rw, tensor, "Mul", "Pow")) is None:
+    if (node := producer(rw, tensor, "Mul", "Pow")) is None:
         return None
     base, other = node.inputs
     return base if (other is base if node.op == "Mul" else scalar(other, base) == 2) else None
@@ -199,7 +198,7 @@ def _mean_axes(rw: Rewriter, tensor: Tensor, x: Tensor) -> tuple[int, ...] | Non
 
 def _mean(rw: Rewriter, tensor: Tensor) -> _Mean | None:
     outer = affine(rw, tensor)
-    node = made_by(rw, outer.x, "ReduceMean", "ReduceSum", "GlobalAveragePool")
+    node = producer(rw, outer.x, "ReduceMean", "ReduceSum", "GlobalAveragePool")
     if node is None or (shape := node.inputs[0].shape) is None:
         return None
     axes = tuple(range(2, len(shape))) if node.op == "GlobalAveragePool" else reduced_axes(node)

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from onnx_opt.passes.fuse.heads import PACKED, PLAIN, Order, cheapest, find_heads, unpack
-from onnx_opt.passes.fuse.matching import MismatchError, affine_step, declining, fused_type, made_by, refuse
+from onnx_opt.passes.fuse.matching import MismatchError, affine_step, declining, fused_type, refuse
 from onnx_opt.passes.fuse.sizes import OPSET, Sizes
 from onnx_opt.passes.fuse.views import RESHAPES, merged, views
+from onnx_opt.passes.simplify.forms import producer
 from onnx_opt.rewriter import Constant, Node, Op, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Shape
@@ -61,14 +62,14 @@ def fuse_rotation(rw: Rewriter, node: Node) -> Tensor | None:
 def _read(rw: Rewriter, result: Tensor) -> _Rotation | None:
     if (size := _head_size(result)) is None:
         return None
-    if total := made_by(rw, result, "Add"):
+    if total := producer(rw, result, "Add"):
         return _read_whole(rw, total, result.info.dims, size)
     pairs = _joined(rw, result)
     return _read_by_halves(rw, pairs, (*result.info.dims[:-1], size // 2)) if pairs else None
 
 
 def _read_partial(rw: Rewriter, result: Tensor) -> _Rotation | None:
-    concat, size = made_by(rw, result, "Concat"), _head_size(result)
+    concat, size = producer(rw, result, "Concat"), _head_size(result)
     if concat is None or size is None or concat.attrs["axis"] not in (-1, result.info.rank - 1):
         return None
     *rotated, rest = concat.inputs
@@ -101,7 +102,7 @@ def _read_whole(rw: Rewriter, total: Node, shape: Shape, size: int) -> _Rotation
 
 def _read_by_halves(rw: Rewriter, pairs: _Pairs, half: Shape) -> _Rotation | None:
     """join(a * cos - b * sin, b * cos + a * sin)."""
-    real, imaginary = made_by(rw, _unshaped(rw, pairs.first), "Sub"), made_by(rw, _unshaped(rw, pairs.second), "Add")
+    real, imaginary = producer(rw, _unshaped(rw, pairs.first), "Sub"), producer(rw, _unshaped(rw, pairs.second), "Add")
     if real is None or imaginary is None or real.outputs[0].shape != half or not isinstance(half[-1], int):
         return None
     terms = [{frozenset(product) for product in _products(rw, term)} for term in imaginary.inputs]
@@ -130,18 +131,18 @@ def _input(rw: Rewriter, rotation: _Rotation, result: Tensor) -> Tensor | None:
 
 
 def _products(rw: Rewriter, tensor: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    if node := made_by(rw, tensor, "Mul"):
+    if node := producer(rw, tensor, "Mul"):
         yield from itertools.permutations(node.inputs)
 
 
 def _unshaped(rw: Rewriter, tensor: Tensor) -> Tensor:
-    while node := made_by(rw, tensor, *RESHAPES):
+    while node := producer(rw, tensor, *RESHAPES):
         tensor = node.inputs[0]
     return tensor
 
 
 def _joined(rw: Rewriter, tensor: Tensor) -> _Pairs | None:
-    node = made_by(rw, _unshaped(rw, tensor), "Concat")
+    node = producer(rw, _unshaped(rw, tensor), "Concat")
     if node is None or len(node.inputs) != 2 or not tensor.shape:
         return None
     first, second = node.inputs
@@ -187,7 +188,7 @@ def _same_columns(rw: Rewriter, table: Tensor) -> Tensor | None:
     """The tensor from which each column of the table is computed in the same way, given rows of the same length."""
     if step := affine_step(rw, table):
         return step.x
-    node = made_by(rw, table, "Cos", "Sin", "Cast", "Expand", "Gather", "Slice", *RESHAPES)
+    node = producer(rw, table, "Cos", "Sin", "Cast", "Expand", "Gather", "Slice", *RESHAPES)
     if node is None or not (shape := node.inputs[0].shape):
         return None
     if node.op == "Gather" and node.attrs.get("axis", 0) in (-1, len(shape) - 1):

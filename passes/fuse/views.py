@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from onnx_opt.passes.fuse.matching import affine_step, made_by
+from onnx_opt.passes.fuse.matching import affine_step
+from onnx_opt.passes.simplify.forms import VIEWS, producer
 from onnx_opt.rewriter import Constant, Node, Rewriter, Tensor
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Dim
@@ -15,7 +16,7 @@ Run: TypeAlias = "tuple[Dim, Dim]"
 """A number of steps through the source, and their stride."""
 Axes: TypeAlias = "list[list[Run]]"
 
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+RESHAPES = (*VIEWS, "Identity")
 _MOVES = (*RESHAPES, "Transpose", "Expand", "Tile", "Slice", "Split", "Gather")
 _LONGEST_CHAIN = 16
 
@@ -71,7 +72,7 @@ def views(rw: Rewriter, tensor: Tensor, *, scaled: bool = False) -> Iterator[Vie
     chain = [(tensor, 1.0)]
     while len(chain) < _LONGEST_CHAIN:
         last, scale = chain[-1]
-        if (node := made_by(rw, last, *_MOVES)) and node.inputs[0].shape is not None:
+        if (node := producer(rw, last, *_MOVES)) and node.inputs[0].shape is not None:
             chain.append((node.inputs[0], scale))
         elif scaled and (step := affine_step(rw, last)) and step.scale > 0 and not step.shift:
             chain.append((step.x, scale * step.scale))

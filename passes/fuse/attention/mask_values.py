@@ -6,8 +6,9 @@ import math
 
 import numpy as np
 
-from onnx_opt.passes.fuse.matching import fused_type, made_by
+from onnx_opt.passes.fuse.matching import fused_type
 from onnx_opt.passes.fuse.views import RESHAPES
+from onnx_opt.passes.simplify.forms import producer
 from onnx_opt.rewriter import Constant, Rewriter, Tensor
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import Array
@@ -25,7 +26,7 @@ def narrowed(rw: Rewriter, mask: Tensor, depth: int = _DEEPEST) -> Tensor:
             if values.shape[axis] > 1 and (values == (first := values.take([0], axis))).all():
                 values = first
         return mask if values.shape == mask.shape else rw.constant(values)
-    node = made_by(rw, mask, "Expand", *_POINTWISE) if depth else None
+    node = producer(rw, mask, "Expand", *_POINTWISE) if depth else None
     if node is None or any(x.shape is None for x in node.inputs):
         return mask
     if node.op == "Expand":
@@ -42,9 +43,9 @@ def above_lowest(rw: Rewriter, mask: Tensor) -> Tensor:
     shrink = np.array(1 - float(limits.epsneg), mask.dtype)
     if isinstance(mask, Constant):
         return rw.constant(_shrunk(mask, shrink))
-    if node := made_by(rw, mask, "Where"):
+    if node := producer(rw, mask, "Where"):
         return rw.rebuild(node, node.inputs[0], *(above_lowest(rw, branch) for branch in node.inputs[1:]))
-    if (node := made_by(rw, mask, "Mul")) and isinstance(factor := node.inputs[1], Constant):
+    if (node := producer(rw, mask, "Mul")) and isinstance(factor := node.inputs[1], Constant):
         return rw.rebuild(node, node.inputs[0], _shrunk(factor, shrink))
     return rw.op("Mul", mask, shrink)
 
@@ -60,7 +61,7 @@ def _magnitude(rw: Rewriter, tensor: Tensor, depth: int) -> float:
         return float(values.max(initial=0, where=np.isfinite(values)))
     if not dtypes.is_float(tensor.dtype):
         return math.inf if tensor.dtype is None else 1 if tensor.dtype == dtypes.BOOL else 2.0**64
-    node = made_by(rw, tensor, "Add", "Sub", "Mul", "Where", "Cast", *_MOVES) if depth else None
+    node = producer(rw, tensor, "Add", "Sub", "Mul", "Where", "Cast", *_MOVES) if depth else None
     if node is None:
         return math.inf
     operands = {"Where": node.inputs[1:], "Add": node.inputs, "Sub": node.inputs, "Mul": node.inputs}

@@ -17,8 +17,9 @@ from onnx_opt.passes.fuse.attention.formulas import Formula
 from onnx_opt.passes.fuse.attention.mask_values import above_lowest, narrowed
 from onnx_opt.passes.fuse.attention.positions import Positions, uniform_value
 from onnx_opt.passes.fuse.attention.reading import MaskStep, as_batch_and_heads
-from onnx_opt.passes.fuse.matching import MismatchError, made_by, refuse
+from onnx_opt.passes.fuse.matching import MismatchError, refuse
 from onnx_opt.passes.fuse.sizes import OPSET, Sizes
+from onnx_opt.passes.simplify.forms import producer
 from onnx_opt.rewriter import Constant, Rewriter, Tensor
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dims import Dim
@@ -95,11 +96,11 @@ class Mask:
         if step.kind != "add":
             return _Selection(step, list(self._conditions(step.tensor, step.kind == "drop")), step.value)
         rw, bias = self._rw, step.tensor
-        while node := made_by(rw, bias, "Expand"):
+        while node := producer(rw, bias, "Expand"):
             bias = node.inputs[0]
         if uniform_value(rw, bias) == 0:
             return _Selection(step, [], 0.0)
-        if node := made_by(rw, bias, "Where"):
+        if node := producer(rw, bias, "Where"):
             when_true, when_false = (uniform_value(rw, x) for x in node.inputs[1:])
             if when_true is not None and when_false is not None and 0 in (when_true, when_false):
                 conditions = list(self._conditions(node.inputs[0], when_true != 0))
@@ -110,9 +111,9 @@ class Mask:
 
     def _fill(self, bias: Tensor) -> float | None:
         """The one value besides zero in a triangular bias."""
-        while node := made_by(self._rw, bias, "Unsqueeze", "Reshape", "Slice", "Expand"):
+        while node := producer(self._rw, bias, "Unsqueeze", "Reshape", "Slice", "Expand"):
             bias = node.inputs[0]
-        if node := made_by(self._rw, bias, "Trilu"):
+        if node := producer(self._rw, bias, "Trilu"):
             return uniform_value(self._rw, node.inputs[0])
         if not isinstance(bias, Constant) or self._positions.condition(bias) is None:
             return None
@@ -126,7 +127,7 @@ class Mask:
             if not pending:
                 return
             tensor, is_inverted = pending.pop()
-            node = made_by(self._rw, tensor, "Expand", "Not", "Or" if is_inverted else "And")
+            node = producer(self._rw, tensor, "Expand", "Not", "Or" if is_inverted else "And")
             if node and visited + len(pending) < _MOST_CONDITIONS:
                 operands = node.inputs[:1] if node.op == "Expand" else node.inputs
                 pending += [(x, is_inverted != (node.op == "Not")) for x in reversed(operands)]

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from onnx_opt.passes.fuse.attention.reading import Attention, Operand
 from onnx_opt.passes.fuse.heads import Heads, cheapest, find_heads
-from onnx_opt.passes.fuse.matching import MismatchError, made_by, refuse
+from onnx_opt.passes.fuse.matching import MismatchError, refuse
+from onnx_opt.passes.simplify.forms import producer
 from onnx_opt.rewriter import Node, Rewriter, Tensor
 from onnx_opt.rewriter.ir.dims import Dim
 
@@ -79,7 +80,7 @@ def _is_split_already(way: Heads) -> bool:
 def _caches(rw: Rewriter, attention: Attention, key: Heads, value: Heads) -> tuple[Node, ...]:
     caches = []
     for way in (key, value):
-        node = made_by(rw, way.view.source, "Concat")
+        node = producer(rw, way.view.source, "Concat")
         if node is None or way.cost(packed=False) or len(node.inputs) != 2 or node.attrs["axis"] not in (2, -2):
             return ()
         if node.graph is not rw.graph or any(part.shape is None for part in node.inputs):
@@ -96,7 +97,7 @@ def _caches(rw: Rewriter, attention: Attention, key: Heads, value: Heads) -> tup
 def is_size_reader(rw: Rewriter, node: Node) -> bool:
     """Whether this reader of a cache can be made to read the sizes of its two parts instead."""
     result, cache = node.outputs[0], node.inputs[0].producer
-    if node.graph is not rw.graph or not made_by(rw, result, "Shape") or result.info.value is None or cache is None:
+    if node.graph is not rw.graph or not producer(rw, result, "Shape") or result.info.value is None or cache is None:
         return False
     past, new = (part.info.dims for part in cache.inputs)
     return {*result.info.elements} <= {*past, *new, past[2] + new[2]}

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from onnx_opt.passes.fuse.attention.formulas import Formula, progression, triangle, unless_empty
-from onnx_opt.passes.fuse.matching import made_by
 from onnx_opt.passes.fuse.views import RESHAPES
+from onnx_opt.passes.simplify.forms import producer
 from onnx_opt.rewriter import Constant, Node, Rewriter, Tensor
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dims import Dim, Shape
@@ -26,7 +26,7 @@ def uniform_value(rw: Rewriter, tensor: Tensor) -> float | None:
             values = tensor.values
             is_uniform = values.size and values.dtype != dtypes.STRING and (values == values.flat[0]).all()
             return float(values.flat[0]) if is_uniform else None
-        node = made_by(rw, tensor, "ConstantOfShape", "Expand", *RESHAPES)
+        node = producer(rw, tensor, "ConstantOfShape", "Expand", *RESHAPES)
         if node is None:
             break
         if node.op == "ConstantOfShape":
@@ -69,7 +69,7 @@ class Positions:
             return progression(tensor.values)
         if (elements := tensor.info.value) is not None and elements.size == 1:
             return Formula.constant(unless_empty(tensor.info.elements[0], self._queries), rank)
-        node = made_by(self._rw, tensor, "Range", "Add", "Sub", "Cast", "CumSum", "Concat")
+        node = producer(self._rw, tensor, "Range", "Add", "Sub", "Cast", "CumSum", "Concat")
         if node is None:
             return self._moved(tensor, self.value)
         x = node.inputs[0]
@@ -90,7 +90,7 @@ class Positions:
             return triangle(tensor.values != 0)
         if (number := uniform_value(self._rw, tensor)) is not None:
             return Formula.constant(int(not number), tensor.info.rank)
-        node = made_by(self._rw, tensor, "Not", "Cast", "Equal", "Trilu", *_COMPARISONS)
+        node = producer(self._rw, tensor, "Not", "Cast", "Equal", "Trilu", *_COMPARISONS)
         if node is None:
             return self._moved(tensor, self.condition)
         x = node.inputs[0]
@@ -142,7 +142,7 @@ class Positions:
         return lower.scaled(-1) if node.attrs.get("upper", 1) else lower
 
     def _moved(self, tensor: Tensor, derive: _Derivation) -> Formula | None:
-        node = made_by(self._rw, tensor, "Expand", "Transpose", "Slice", "Gather", "GatherND", *RESHAPES)
+        node = producer(self._rw, tensor, "Expand", "Transpose", "Slice", "Gather", "GatherND", *RESHAPES)
         if node is None or (inner := derive(node.inputs[0])) is None:
             return None
         before, after = self.shape(node.inputs[0]), self.shape(tensor)
@@ -180,7 +180,7 @@ class Positions:
         indices, shape = node.inputs[1], self.shape(node.outputs[0])
         if node.op == "Gather":
             parts = [indices]
-        elif (stack := made_by(self._rw, indices, "Concat")) and stack.attrs["axis"] in (-1, len(shape)):
+        elif (stack := producer(self._rw, indices, "Concat")) and stack.attrs["axis"] in (-1, len(shape)):
             parts = stack.inputs
         else:
             return None

@@ -9,8 +9,9 @@ from typing import Literal
 from onnx_opt.passes.fuse.attention.positions import uniform_value
 from onnx_opt.passes.fuse.attention.products import PRODUCTS, queries_and_keys
 from onnx_opt.passes.fuse.heads import PLAIN, TRANSPOSED, Order
-from onnx_opt.passes.fuse.matching import MismatchError, affine_step, is_private, made_by, refuse, scalar
+from onnx_opt.passes.fuse.matching import MismatchError, affine_step, is_private, refuse, scalar
 from onnx_opt.passes.fuse.views import RESHAPES, views
+from onnx_opt.passes.simplify.forms import producer
 from onnx_opt.rewriter import Node, Rewriter, Tensor
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dims import Dim, Shape
@@ -85,7 +86,7 @@ def read_node(node: Node) -> Attention:
 def find_softmax(rw: Rewriter, weights: Tensor) -> Node | None:
     """The Softmax that gives these weights, through reshapes, casts and the guard against NaN."""
     for _ in range(_LONGEST_CHAIN):
-        node = made_by(rw, weights, "Softmax", "Cast", "Where", *RESHAPES)
+        node = producer(rw, weights, "Softmax", "Cast", "Where", *RESHAPES)
         if node is None or node.op == "Softmax":
             return node
         weights = node.inputs[-1 if node.op == "Where" else 0]
@@ -127,7 +128,7 @@ class _Scores:
             if not is_private(scores):
                 refuse("something else reads the scores")
             self.leading_shapes.append(_shape(scores)[:-2])
-            if product := made_by(rw, scores, *PRODUCTS):
+            if product := producer(rw, scores, *PRODUCTS):
                 self.product = product
                 if not 0 < self.scale < math.inf:
                     refuse("the scale is not positive")
@@ -140,13 +141,13 @@ class _Scores:
         if (step := affine_step(rw, scores)) and not step.shift:
             self.scale *= step.scale
             return step.x
-        if node := made_by(rw, scores, *RESHAPES):
+        if node := producer(rw, scores, *RESHAPES):
             _check_keeps_matrices(node)
             return node.inputs[0]
-        if (node := made_by(rw, scores, "Cast")) and node.inputs[0].dtype == weights.dtype and not self.steps:
+        if (node := producer(rw, scores, "Cast")) and node.inputs[0].dtype == weights.dtype and not self.steps:
             return node.inputs[0]
         splits = {"Add": self._split_sum, "Sub": self._split_sum, "Where": self._split_choice, "Max": self._split_floor}
-        if self.softcap or not (node := made_by(rw, scores, "Tanh", *splits)) or self.scale <= 0:
+        if self.softcap or not (node := producer(rw, scores, "Tanh", *splits)) or self.scale <= 0:
             refuse("the scores pass through something other than a scale, a soft cap and masks")
         if node.op == "Tanh":
             self.softcap = self.scale  # cap * tanh(x) is cap * tanh(cap * x / cap), so the scale carries on
@@ -187,9 +188,9 @@ def _fits(fill: Tensor, scores: Tensor) -> bool:
 def _comes_from_product(rw: Rewriter, tensor: Tensor, depth: int) -> bool:
     if not is_private(tensor) or depth == 0:
         return False
-    if made_by(rw, tensor, *PRODUCTS):
+    if producer(rw, tensor, *PRODUCTS):
         return True
-    node = made_by(rw, tensor, "Add", "Sub", "Mul", "Div", "Where", "Max", "Tanh", "Cast", *RESHAPES)
+    node = producer(rw, tensor, "Add", "Sub", "Mul", "Div", "Where", "Max", "Tanh", "Cast", *RESHAPES)
     return node is not None and any(_comes_from_product(rw, inner, depth - 1) for inner in node.inputs)
 
 
@@ -209,7 +210,7 @@ def _check_weights(rw: Rewriter, weights: Tensor, softmax: Node) -> None:
             return
         weights, readers = node.inputs[0], 1
         if node.op == "Where":
-            test, weights, readers = made_by(rw, node.inputs[0], "IsNaN"), node.inputs[2], 2
+            test, weights, readers = producer(rw, node.inputs[0], "IsNaN"), node.inputs[2], 2
             if test is None or test.inputs[0] is not weights or scalar(node.inputs[1], weights) != 0:
                 refuse("the attention weights are masked after the softmax")
         elif node.op != "Cast":

@@ -16,10 +16,11 @@ from onnx_opt.passes.fuse.attention.reading import (
     read_node,
     read_spelled_out,
 )
-from onnx_opt.passes.fuse.heads import Heads, inverse, unpack
+from onnx_opt.passes.fuse.heads import Heads, unpack
 from onnx_opt.passes.fuse.matching import declining, fused_type, refuse
 from onnx_opt.passes.fuse.sizes import OPSET, Sizes
 from onnx_opt.passes.fuse.views import views
+from onnx_opt.passes.simplify.forms import inverse
 from onnx_opt.rewriter import Maybe, Node, Op, Pass, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.ir import dims
 
