@@ -10,7 +10,7 @@ def from_start(xp: XP, indices: Value, size: int) -> Value:
         return checked(indices, size)
     indices = indices.astype(INT64)
     if ((indices < -size) | (indices >= size)).any():
-        raise IndexError(f"an index is out of range for an axis of size {size}")
+        raise IndexError(f"an index is out of range for {size} places")
     return xp.where(indices < 0, indices + size, indices)
 
 

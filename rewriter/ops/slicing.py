@@ -191,7 +191,7 @@ def _pad_is_agreed(x: Info, pads: Ints, *_: Info | None, mode: str = "constant",
     return mode == "constant" or all(dims.at_most(0, width) for width in _elements(pads))
 
 
-@operator("Pad", since=2, shape=_pad_shape, host=["pads", "constant_value", "axes"], foldable=_pad_is_agreed)
+@operator("Pad", since=2, shape=_pad_shape, host=["pads", "axes"], foldable=_pad_is_agreed)
 def pad(
     xp: XP,
     x: Value,
@@ -207,9 +207,13 @@ def pad(
         return x
     if mode == "constant":
         fill = "" if x.dtype == STRING else np.array(value).astype(x.dtype)[()]
-        if constant_value is not None and constant_value.size:
+        added, given = np.maximum(widths, 0).tolist(), constant_value is not None and constant_value.size
+        if given and isinstance(constant_value, np.ndarray):
             fill = constant_value.ravel()[0]
-        return _crop(xp.pad(x, np.maximum(widths, 0).tolist(), constant_values=fill), widths)
+        elif given:  # only the device knows it
+            inside = xp.pad(xp.ones(x.shape, bool), added, constant_values=False)
+            return _crop(xp.where(inside, xp.pad(x, added), constant_value.ravel()[0]), widths)
+        return _crop(xp.pad(x, added, constant_values=fill), widths)
     if mode not in ("reflect", "edge", "wrap"):
         raise ValueError(f"unknown padding mode {mode!r}")
     x = _crop(x, widths)

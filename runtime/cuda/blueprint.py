@@ -11,7 +11,7 @@ import numpy as np
 from onnx_opt.rewriter import Constant, Graph, Node, Tensor, Variable
 from onnx_opt.rewriter.ops import Operator
 from onnx_opt.rewriter.ops.registry import Value
-from onnx_opt.runtime.cuda import fusion
+from onnx_opt.runtime.cuda import fusion, layers
 from onnx_opt.runtime.cuda.overrides import OVERRIDES
 from onnx_opt.runtime.cuda.trace.expressions import DEVICE_TYPES
 from onnx_opt.runtime.schedule import operator_of
@@ -56,6 +56,8 @@ class Blueprint:
         """Those that a stage takes by value."""
         self.last_read = {tensor: number for number, node in enumerate(graph.nodes) for tensor in node.reads()}
         self.last_read |= dict.fromkeys(graph.outputs, len(self.calls))
+        special = {*self.outputs, *self.slots, *self.steering}
+        self.layers = layers.repeated_layers(graph.nodes, self.fused, self.last_read, special)
         self.constants = {tensor: tensor.values for tensor in self.last_read if isinstance(tensor, Constant)}
         self.defaults = {t: _decoded(t.default) for t in graph.inputs if isinstance(t, Variable) and t.default}
 

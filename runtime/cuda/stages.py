@@ -18,6 +18,7 @@ from onnx_opt.rewriter.ir.dtypes import INT8, INT64, Array, DType
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.blueprint import DEFAULT, Blueprint, Call
 from onnx_opt.runtime.cuda.joins import Joins
+from onnx_opt.runtime.cuda.layers import Layer, Repeater, name_of
 from onnx_opt.runtime.cuda.trace import movement, operations
 from onnx_opt.runtime.cuda.trace.arrays import Traced
 from onnx_opt.runtime.cuda.trace.builder import Builder, Context, Step, pending_view
@@ -80,6 +81,7 @@ class StageTracer:
         self._blueprint, self._given, self._output_type, self._fixed = blueprint, given, output_type, fixed
         self._builder = Builder(context)
         self._xp, self._joins = Tracer(self._builder), Joins(self._builder, blueprint.slots)
+        self._repeater = Repeater(self._builder, blueprint.constants)
         self._values: dict[Tensor, Value] = {}
         self._reads: dict[Tensor, None] = {}
         self._inputs: dict[Tensor, Load] = {}
@@ -94,11 +96,15 @@ class StageTracer:
         return Stage(stop, obstacle, steps, tuple(self._reads), self._inputs, self._results, host_results)
 
     def _advance(self, start: int) -> tuple[int, str]:
-        calls = self._blueprint.calls
-        for position in range(start, len(calls)):
+        calls, position, layer = self._blueprint.calls, start, None
+        while position < len(calls):
             if calls[position].is_eager:
                 return position, "it is never traced"
+            layer = (begun := self._blueprint.layers.get(position)) or layer
             try:
+                if begun and self._repeats(begun):
+                    position = begun.stop
+                    continue
                 self._trace_node(calls[position])
             except _NeededOnHostError:
                 return position, "a size inside it depends on data" * (position == start)
@@ -107,7 +113,16 @@ class StageTracer:
             # A user's operator may use anything of NumPy. A real fault in the inputs is reported when the node runs.
             except (UntraceableError, AttributeError, KeyError, *BAD_ARGUMENTS) as error:
                 return position, repr(error)
-        return len(calls), ""
+            position += 1
+            if layer and position == layer.stop:
+                self._repeater.record(layer, [self._values[tensor] for tensor in layer.results])
+        return position, ""
+
+    def _repeats(self, layer: Layer) -> bool:
+        views = self._repeater.repeat(layer, [self._values.get(tensor) for tensor in layer.operands])
+        if views is not None:
+            self._values |= {tensor: Traced(self._xp, view) for tensor, view in zip(layer.results, views, strict=True)}
+        return views is not None
 
     def _fetch(self, tensor: Tensor) -> Value:
         if isinstance(tensor, Constant):
@@ -141,7 +156,7 @@ class StageTracer:
                 if inputs[index] is None:
                     raise _NeededOnHostError
         lineage = (name for tensor in node.inputs for name in self._lineage.get(tensor, ()))
-        self._builder.nodes = tuple(dict.fromkeys([*lineage, node.name or node.outputs[0].name]))
+        self._builder.nodes = tuple(dict.fromkeys([*lineage, name_of(node)]))
         results: Sequence[Value]
         if call.branches:
             graph, calls = call.branches[bool(inputs[0].reshape(()))]

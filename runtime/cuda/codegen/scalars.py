@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from onnx_opt.runtime.cuda.trace.expressions import NIBBLES, Apply, Scalar
@@ -52,6 +54,7 @@ _QUICK |= {"gelu": "op::quick_gelu({0})"}
 FUNCTIONS = frozenset({*_OPERATORS, *_MATH, *_HELPERS, *_HELPERS_OF_INTEGERS, *_FORMULAS, "invert"})
 
 
+@functools.cache
 def storage_type(dtype: DType) -> str:
     if dtypes.is_float(dtype):
         return _FLOATS[dtype.name]
@@ -63,6 +66,7 @@ def register_dtype(dtype: DType) -> DType:
     return FLOAT32 if dtype in NIBBLES or (dtypes.is_float(dtype) and dtype != FLOAT64) else dtype
 
 
+@functools.cache
 def register_type(dtype: DType) -> str:
     return storage_type(register_dtype(dtype))
 

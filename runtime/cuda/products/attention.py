@@ -30,7 +30,7 @@ class _Attention(Pending):
         heads, context = self.heads, builder.context
 
         def way(split: Split) -> list[Kernel | LibraryCall]:
-            return [attention.kernel(heads, view.buffer, expr, out, split, context.target)]
+            return [builder.twins.kernel(attention.kernel, heads, view.buffer, expr, out, split, context.target)]
 
         problem = [signature(each) for each in (heads.q, heads.k, heads.v, heads.score, expr)]
         splits = attention.splits(heads, context.target)

@@ -78,8 +78,15 @@ class _Writer:
             a = self._in_memory(operands.a, parts) if operands.raw else operands.a
             operands = replace(operands, a=a, raw=None, packed=None)
         try:
-            own = tensor_cores.kernel(
-                operands, self._view.buffer, self._expr, self._out, tiling, builder.context.target, quick=builder.quick
+            own = builder.twins.kernel(
+                tensor_cores.kernel,
+                operands,
+                self._view.buffer,
+                self._expr,
+                self._out,
+                tiling,
+                builder.context.target,
+                quick=builder.quick,
             )
         except NeedsMemoryError:
             return []

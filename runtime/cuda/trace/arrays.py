@@ -35,7 +35,11 @@ class Traced:
 
     def __init__(self, xp: Tracer, expr: Expr) -> None:
         self.xp, self._expr = xp, expr
-        self.shape, self.dtype, self.ndim, self.size = expr.shape, expr.dtype, len(expr.shape), expr.size
+        self.shape, self.dtype, self.ndim = expr.shape, expr.dtype, len(expr.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def expr(self) -> Expr:

@@ -15,6 +15,7 @@ from onnx_opt.runtime.cuda.trace.expressions import HALVES, NIBBLES, Apply, Buff
 from onnx_opt.runtime.cuda.trace.sizes import Sizes, dense_strides
 from onnx_opt.runtime.cuda.trace.weights import Weights
 from onnx_opt.runtime.cuda.tuning import Tuner, Way
+from onnx_opt.runtime.cuda.twins import Twins
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Builder:
         self.steps: list[Step] = []
         self.nodes: tuple[str, ...] = ()
         """The nodes that the next launches are put down to."""
+        self.twins = Twins()
         self._last_reduction: tuple[Launch, Expr, Load] | None = None
 
     def add(self, launches: Sequence[Launch]) -> None:
@@ -103,7 +105,9 @@ class Builder:
     def loop_kernel(self, expr: Expr, out: Load) -> Kernel:
         """The default kernel for an expression without products and long reductions."""
         expr, out = loops.coalesced(expr, out)
-        return loops.map_kernel(expr, out, loops.tiles(expr, out, self.context.target)[0], quick=self.quick)
+        return self.twins.kernel(
+            loops.map_kernel, expr, out, loops.tiles(expr, out, self.context.target)[0], quick=self.quick
+        )
 
     def _written(self, expr: Expr, out: Load) -> Load:
         self.write(expr, out)
@@ -124,24 +128,26 @@ class Builder:
         if read != {place} or not all(isinstance(part, Apply | Load | Scalar) for part in parts):
             return False
         stored, first.stored = first.stored, None  # it is computed again, not read
-        joined = loops.team_kernel(first, first_out, self.context.target, quick=self.quick, sequel=(sequel, target))
+        joined = self.twins.kernel(
+            loops.team_kernel, first, first_out, self.context.target, quick=self.quick, sequel=(sequel, target)
+        )
         first.stored = stored
         self.steps[-1] = Step(joined, tuple(dict.fromkeys(self.steps[-1].nodes + self.nodes)))
         return True
 
     def _write_loops(self, expr: Expr, out: Load) -> None:
         if loops.long_reductions(expr):
-            kernel = loops.team_kernel(expr, out, self.context.target, quick=self.quick)
+            kernel = self.twins.kernel(loops.team_kernel, expr, out, self.context.target, quick=self.quick)
             self._last_reduction = kernel, expr, out
             self.add([kernel])
             return
         tiles = loops.tiles(expr, out, self.context.target)
 
         def way(tile: loops.Tile) -> list[Kernel | LibraryCall]:
-            return [loops.map_kernel(expr, out, tile, quick=self.quick)]
+            return [self.twins.kernel(loops.map_kernel, expr, out, tile, quick=self.quick)]
 
         if len(tiles) == 1:
-            self.add([loops.map_kernel(expr, out, tiles[0], quick=self.quick)])
+            self.add([self.twins.kernel(loops.map_kernel, expr, out, tiles[0], quick=self.quick)])
         else:
             self.choose(signature(expr) + signature(out), {repr(t): functools.partial(way, t) for t in tiles})
 
@@ -150,4 +156,6 @@ def pending_view(expr: Expr) -> Load | None:
     """How `expr` reads the product that is still to be computed, if it does."""
     if not expr.pending:
         return None
+    if isinstance(expr, Load):
+        return None if expr.stored else expr
     return next((part for part in walk(expr) if isinstance(part, Load) and part.pending), None)

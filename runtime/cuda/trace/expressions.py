@@ -115,8 +115,13 @@ class Strided(Expr):
 
     def __init__(self, shape: Sizes, strides: Sequence[int], offset: int) -> None:
         self.shape, self.offset, self.cost = shape, offset, 1
-        self.strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
-        self.axes = sum(1 << axis for axis, stride in enumerate(self.strides) if stride)
+        kept, axes = list(strides), 0
+        for axis, size in enumerate(shape):
+            if size == 1:
+                kept[axis] = 0
+            elif kept[axis]:
+                axes |= 1 << axis
+        self.strides, self.axes = tuple(kept), axes
 
     def moved(self, shape: Sizes, strides: Sequence[int], offset: int) -> Strided:
         raise NotImplementedError
@@ -259,7 +264,7 @@ def walk(root: Expr) -> list[Expr]:
 def signature(root: Expr) -> str:
     """What the speed of computing an expression depends on."""
     parts = [
-        (part.buffer.dtype.name, part.strides)
+        (part.buffer.dtype.char, part.strides)
         if isinstance(part, Load)
         else getattr(part, "strides", None) or getattr(part, "function", "")
         for part in walk(root)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
@@ -44,7 +45,7 @@ def remap(expr: Expr, shape: Sizes, sources: Sequence[Source], starts: Sequence[
         if not isinstance(part, Strided):
             return Gather(part, shape, coordinates(shape, sources, starts or [0] * len(part.shape)))
         strides = [part.strides[source[0]] * source[1] if source else 0 for source in sources]
-        shift = sum(stride * start for stride, start in zip(part.strides, starts, strict=False))
+        shift = sum(map(operator.mul, part.strides, starts))
         return part.moved(shape, strides, part.offset + shift)
 
     return _push_down(expr, shape, leaf, {})
@@ -86,6 +87,8 @@ def padded_axis(expr: Expr, axis: int, size: int) -> Expr:
 
 def reshape(expr: E, shape: Sizes) -> E | None:
     """None if axes would merge whose operands do not lie one after another."""
+    if shape == expr.shape:
+        return cast(E, resolved(expr))
     if 0 in shape:
         return cast(E, remap(expr, shape, [None] * len(shape)))
     groups = _matching_groups(expr.shape, shape)
@@ -97,7 +100,7 @@ def reshape(expr: E, shape: Sizes) -> E | None:
     sources: list[Source] = [None] * len(shape)
     for (old,), new in groups:
         for position, axis in enumerate(new):
-            sources[axis] = (old, math.prod(shape[later] for later in new[position + 1 :]))
+            sources[axis] = (old, math.prod(map(shape.__getitem__, new[position + 1 :])))
     return cast(E, remap(expr, shape, sources))
 
 
@@ -162,10 +165,13 @@ def _matching_groups(old: Sizes, new: Sizes) -> list[tuple[list[int], list[int]]
     groups = []
     while old_axes:
         left, right = [old_axes.pop()], [new_axes.pop()]
-        while (had := math.prod(old[axis] for axis in left)) != (has := math.prod(new[axis] for axis in right)):
+        had, has = int(old[left[0]]), int(new[right[0]])
+        while had != has:
             if had < has:
                 left.append(old_axes.pop())
+                had *= int(old[left[-1]])
             else:
                 right.append(new_axes.pop())
+                has *= int(new[right[-1]])
         groups.append((left, right))
     return groups

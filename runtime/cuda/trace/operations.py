@@ -48,13 +48,17 @@ def movable(builder: Builder, expr: Expr, cost: int = _REPEATABLE) -> Expr:
 
 def broadcast(builder: Builder, expr: Expr, shape: Sizes) -> Expr:
     expr = movement.resolved(expr)
-    if math.prod(shape) > expr.size and not _is_row_statistic(expr):
+    if expr.shape == shape:
+        return expr
+    if isinstance(expr, Scalar) and not expr.shape:
+        return Scalar(expr.value, expr.dtype, shape)
+    if (expr.heavy or expr.cost > _REPEATABLE) and math.prod(shape) > expr.size and not _is_row_statistic(expr):
         expr = movable(builder, expr)
     return movement.broadcast(expr, shape)
 
 
 def reshape(builder: Builder, expr: Expr, shape: Sizes) -> Expr:
-    if math.prod(shape) != expr.size:
+    if math.prod(map(int, shape)) != math.prod(map(int, expr.shape)):
         raise ValueError(f"the shape {expr.shape} cannot become {shape}")
     if (direct := movement.reshape(expr, shape)) is not None:
         return direct
@@ -78,8 +82,9 @@ def apply(builder: Builder, function: str, dtype: DType, operands: Sequence[Expr
     if (simpler := _simplified(builder, function, dtype, operands)) is not None:
         return simpler
     # One kernel computes one product, in one order. The latest is the likeliest to be long.
-    views = [pending_view(operand) for operand in operands]
-    if kept := max(filter(None, views), key=lambda view: view.buffer.product.serial, default=None):
+    several = [operand.pending for operand in operands].count(None) < len(operands) - 1
+    views = [pending_view(operand) for operand in operands] if several else []
+    if several and (kept := max(filter(None, views), key=lambda view: view.buffer.product.serial, default=None)):
         for number, view in enumerate(views):
             if view and (view.buffer, view.strides) != (kept.buffer, kept.strides):
                 operands[number] = builder.realize(operands[number])
@@ -89,8 +94,12 @@ def apply(builder: Builder, function: str, dtype: DType, operands: Sequence[Expr
 
 def broadcast_shapes(shapes: Sequence[Sizes]) -> Sizes:
     """Keeps the mark of sizes that vary."""
-    columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
-    return tuple(max(sizes, key=lambda size: (size != 1, isinstance(size, Varying))) for sizes in columns)[::-1]
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, -len(shape)):
+            if size != 1 and (result[axis] == 1 or type(size) is Varying):
+                result[axis] = size
+    return tuple(result)
 
 
 def reducible(builder: Builder, expr: Expr) -> Expr:

@@ -21,20 +21,29 @@ class Varying(int):
     step: int
 
     def __new__(cls, value: int, step: int = 1) -> Varying:
-        size = super().__new__(cls, value)
+        size = int.__new__(cls, value)
         size.step = step
         return size
 
     def __add__(self, other: int) -> int:
         if not isinstance(other, int):
             return NotImplemented
-        return Varying(int(self) + int(other), math.gcd(self.step, known_step(other)))
+        return (
+            Varying(int(self) + int(other), math.gcd(self.step, known_step(other)))
+            if other or type(other) is Varying
+            else self
+        )
 
     def __mul__(self, other: int) -> int:
+        if type(other) is int:  # planning does little else, so this case is spelled out
+            if other == 1 or not other:
+                return other and self
+            product = int.__new__(Varying, int(self) * other)
+            product.step = self.step * abs(other)
+            return product
         if not isinstance(other, int):
             return NotImplemented
-        step = self.step * known_step(other)
-        return Varying(int(self) * int(other), step) if step else 0
+        return Varying(int(self) * int(other), self.step * known_step(other)) if known_step(other) else 0
 
     __radd__, __rmul__ = __add__, __mul__
 

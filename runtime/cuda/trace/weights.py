@@ -68,7 +68,8 @@ class Weights:
         ):
             order.sort(key=lambda axis: compact.shape[axis])  # a table is read along its long axis
         laid_out = compact.transpose(order)
-        identity = laid_out.tobytes() if small else (laid_out.ctypes.data, laid_out.strides)
+        by_contents = small and id(array) not in self._adopted
+        identity = laid_out.tobytes() if by_contents else (laid_out.ctypes.data, laid_out.strides)
         key = (identity, laid_out.shape, array.dtype)
         if (buffer := self._buffers.get(key)) is None:
             buffer = self._buffers[key] = self._new(laid_out)

@@ -50,5 +50,5 @@ def test_a_cache_is_written_for_each_sample(mode, starts, axis):
 
 
 def test_a_cache_is_not_overrun():
-    with pytest.raises(OnnxOptError, match="overruns"):
+    with pytest.raises(OnnxOptError, match="out of range"):
         run("TensorScatter", floats(1, 3, 2), floats(1, 2, 2), [2], opset=24)
