@@ -7,6 +7,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from onnx_opt.rewriter.errors import UnsupportedError
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.info import Info
 from onnx_opt.rewriter.ops.casts import as_type
@@ -57,13 +58,17 @@ def lp_pool(xp: XP, x: Value, *, p: int = 2, **window: Unpack[PoolAttributes]) -
 def cell_counts(windows: Windows, *, with_padding: bool) -> dtypes.Array:
     """How many cells each window averages.
 
-    ONNX's text leaves open whether the cells that `ceil_mode` adds are padding. Its tests count them in dilated
-    windows. PyTorch, which has no such windows, and ONNX Runtime do not count them, and exported models rely on that.
+    ONNX's text leaves open whether the cells that `ceil_mode` adds are padding. PyTorch and ONNX Runtime do not
+    count them, and exported models rely on that. For dilated windows, ONNX's own releases contradict each other.
     """
-    counts, with_overhang = [], with_padding and max(windows.dilations) > 1
+    if with_padding and max(windows.dilations) > 1 and any(windows.overhang):
+        raise UnsupportedError(
+            "a dilated AveragePool with ceil_mode and count_include_pad has no agreed result; give it explicit pads"
+        )
+    counts = []
     for axis, size in enumerate(windows.sizes):
         lengths: Any = [windows.before[axis], size, windows.after[axis], windows.overhang[axis]]
-        counted = np.repeat([with_padding, 1, with_padding, with_overhang], lengths)
+        counted = np.repeat([with_padding, 1, with_padding, 0], lengths)
         counts.append(np.sum([counted[tap] for tap in windows.axis_taps(axis)], axis=0))
     return np.asarray(functools.reduce(np.multiply.outer, counts))
 

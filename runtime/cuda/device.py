@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from onnx_opt.rewriter.errors import UnsupportedError
 from onnx_opt.rewriter.ir.dtypes import Array, DType
 from onnx_opt.rewriter.ops.registry import XP, Value
 from onnx_opt.runtime.cuda.branches import Turn
@@ -16,6 +17,12 @@ from onnx_opt.runtime.cuda.trace.sizes import Sizes
 Action = Callable[[], object]
 """Queues work on the current stream."""
 Locate = Callable[[Buffer], int]
+
+
+def missing_library(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f'device cuda needs {name}, which is missing; run `pip install ".[cuda13]"` (or cuda12) in a clone of onnx-opt'
+    )
 
 
 class Memory(Protocol):

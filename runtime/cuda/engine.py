@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from onnx_opt.rewriter import Graph, Tensor
-from onnx_opt.rewriter.errors import OnnxOptError, UnsupportedError
+from onnx_opt.rewriter.errors import OnnxOptError
 from onnx_opt.rewriter.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda import eager
-from onnx_opt.runtime.cuda.device import Device
+from onnx_opt.runtime.cuda.device import Device, missing_library
 from onnx_opt.runtime.cuda.plan import Plan
 from onnx_opt.runtime.cuda.program import Program, Workshop
 from onnx_opt.runtime.cuda.trace.builder import Context
@@ -24,7 +24,6 @@ from onnx_opt.runtime.engine import Binding
 from onnx_opt.runtime.profile import KernelRecord
 
 _NARROW_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
-INSTALL = 'install the GPU libraries with `pip install ".[cuda13]"` (or cuda12) in a clone of onnx-opt'
 
 
 def open_device(index: int) -> Device:
@@ -33,7 +32,7 @@ def open_device(index: int) -> Device:
 
         return Gpu(index)
     except ImportError as error:
-        raise UnsupportedError(f"device cuda needs {error.name or error}, which is missing; {INSTALL}") from error
+        raise missing_library(str(error.name or error)) from error
 
 
 class CudaEngine:

@@ -68,9 +68,13 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
         start = f"{code.pointer(view)[0]} + ({code.text(combine([item, head_index], view.strides[:2]))})"
         return f"{{{start}, {code.integer(view.strides[2])}, {code.integer(view.shape[2])}}}"
 
-    with code.block("const auto score = [&](idx query, idx key, float product) {", "};"):
-        code.substitutes = {PRODUCTS: "product"}
-        code.line(f"return {code.value(heads.score, [item, own_head, Index.of('query'), Index.of('key')])};")
+    with code.block("const auto score = [&](idx query, idx pair, bool whole, float* products) {", "};"):
+        code.width, key = 2, Index.of("pair", 2)._replace(lane=1)
+        code.substitutes = {PRODUCTS: f"products[{LANE}]"}
+        exists = code.define("bool", f"whole || {code.within(key, k.shape[2])}")
+        code.statement(
+            f"products[{LANE}] = {code.value(heads.score, [item, own_head, Index.of('query'), key], exists)};"
+        )
     with code.block(f"const auto write = [&](idx query, idx piece, const {ctype} (&values)[8]) {{", "};"):
         code.width = 8
         code.substitutes = {results: code.define("float", f"values[{LANE}]")}

@@ -23,7 +23,6 @@ from onnx_opt.runtime.cuda.trace.sizes import Varying, divides
 
 LANE = "lane"
 """A thread handles a few neighbouring elements. A value whose text holds this word differs among them."""
-_PREFETCHING_BLOCKS, _PREFETCHED_BYTES = 1024, 16 * 1024
 _LARGEST_INT32_INDEX = 2**31 - 2**20
 
 
@@ -60,10 +59,6 @@ def combine(indices: Sequence[Index], coefficients: Sequence[int], constant: int
             for variable, coefficient in index.terms:
                 terms[variable] = terms.get(variable, 0) + coefficient * factor
     return Index(tuple(terms.items()), constant, lane)
-
-
-def _is_small_weight(start: Pointer) -> bool:
-    return start.buffer.contents is not None and not start.offset and start.buffer.nbytes <= _PREFETCHED_BYTES
 
 
 class Source:
@@ -206,13 +201,6 @@ class Source:
         attributes: str = "",
         shared_bytes: int = 0,
     ) -> Kernel:
-        # Where the grid varies, so may the size of a table that was computed from a shape.
-        few_blocks = not isinstance(math.prod(grid), Varying) and math.prod(grid) <= _PREFETCHING_BLOCKS
-        prefetches = [
-            f"prefetch_all<{start.buffer.nbytes}, {threads}>(p{number});"
-            for number, start in enumerate(self._arguments)
-            if few_blocks and isinstance(start, Pointer) and _is_small_weight(start)
-        ]
         bits = 32 if max(self._largest, grid[0] * threads) <= _LARGEST_INT32_INDEX else 64
         text = "\n".join(
             [
@@ -220,7 +208,7 @@ class Source:
                 f'#include "{header}"',
                 preamble,
                 f"KERNEL {attributes or f'__launch_bounds__({threads})'} {name}({', '.join(self._declarations)}) {{",
-                *(f"  {line}" for line in (*prefetches, *self._blocks[0])),
+                *(f"  {line}" for line in self._blocks[0]),
                 "}\n",
             ]
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import DType
@@ -19,7 +19,7 @@ from onnx_opt.runtime.cuda.trace.sizes import Varying, ceil_div, divides, round_
 CHUNK_BYTES, _STAGE_BYTES, _STEP_BYTES = 16, 128, 32
 _OWNED_COLUMNS, _COLUMN_GROUP = 8, 32
 _PTX_TYPES = {"i8": "s8"}
-_CANDIDATES, _REGISTERS = 4, 65536
+_CANDIDATES, _DEEP, _REGISTERS = 4, 3, 65536
 # Weights up to this size are read through L1. All blocks reading the same few lines would queue at L2.
 _CACHED_BYTES = 32 * 1024
 
@@ -86,6 +86,10 @@ def kernel(
     operands: Operands, sums: Buffer, epilogue: Expr, out: Load, tiling: Tiling, target: Target, *, quick: bool
 ) -> Kernel:
     """`epilogue` and `out` have the result's rows as their leading axes, and its columns as the last."""
+    # The layers of a dense block differ only in depth, and so share a kernel.
+    if operands.raw and operands.tiles > _DEEP and operands.b.strides == (0, operands.b.shape[2], 1):
+        b, depth = operands.b, Varying(operands.b.shape[2], CHUNK_BYTES // operands.a_type.itemsize)
+        operands = replace(operands, b=b.moved((*b.shape[:2], depth), (0, depth, 1), b.offset))
     return _Writer(operands, tiling, target, quick).write(sums, epilogue, out)
 
 

@@ -40,7 +40,8 @@ struct Attention {
   // A thread holds two of its warp's rows; the four threads of a quad share them.
   float sums[SUMS], peak[2], total[2];
 
-  // `score(query, key, product)` applies the scale and the mask. `write(query, column, values)` takes eight results.
+  // `score(query, pair, whole, products)` scales and masks the products with two keys, which exist if `whole`.
+  // `write(query, column, values)` takes eight results.
   template <class Score, class Write>
   DEVICE void run(Rows<T> q, Rows<T> k, Rows<T> v, idx top, idx past, u8* shared, Score score, Write write) {
     const u32 q_tile = shared_address(shared), stages = q_tile + Q::BYTES;
@@ -70,11 +71,12 @@ struct Attention {
         float scores[KEYS / 2];
         multiply_keys(scores, q_tile, stage);
         const auto apply = [&](bool whole) {
-          LANES(KEYS / 2) {
-            const idx query = op::minimum<idx>(first_query + threadIdx.x % 32 / 4 + lane / 2 % 2 * 8, q.count - 1);
-            const idx column = key + lane / 4 * 8 + threadIdx.x % 4 * 2 + lane % 2;
-            const bool visible = whole || (column < k.count && (!CAUSAL || column <= query + past));
-            scores[lane] = visible ? score(query, column, scores[lane]) : -INFINITE;
+          UNROLL for (int at = 0; at < KEYS / 2; at += 2) {
+            const idx query = op::minimum<idx>(first_query + threadIdx.x % 32 / 4 + at / 2 % 2 * 8, q.count - 1);
+            const idx pair = key / 2 + at / 4 * 4 + threadIdx.x % 4;
+            score(query, pair, whole, scores + at);
+            if (!whole) LANES(2)
+              if (2 * pair + lane >= k.count || (CAUSAL && 2 * pair + lane > query + past)) scores[at + lane] = -INFINITE;
           }
         };
         key + KEYS <= k.count && (!CAUSAL || key + KEYS - 1 <= first_query + past) ? apply(true) : apply(false);

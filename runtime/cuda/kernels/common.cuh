@@ -33,13 +33,6 @@ DEVICE void follow_previous_kernel() {
   await_previous_kernel();
 }
 
-// Small weights do not depend on the kernel before, so they travel to the cache while it finishes.
-template <int BYTES, int THREADS>
-DEVICE void prefetch_all(const void* data) {
-  UNROLL for (int start = 0; start < BYTES; start += 32 * THREADS)
-    if (const int at = start + 32 * threadIdx.x; at < BYTES) prefetch(static_cast<const char*>(data) + at);
-}
-
 template <class To, class From>
 DEVICE To bit_cast(const From& from) {
   To to;

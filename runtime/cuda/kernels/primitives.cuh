@@ -60,8 +60,6 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
-DEVICE void prefetch(const void* data) { asm volatile("prefetch.global.L1 [%0];" ::"l"(data)); }
-
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Sixteen bytes from global to shared memory, or zeros if not `inside`.

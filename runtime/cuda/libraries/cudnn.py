@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import importlib.util
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from importlib import metadata
+from importlib.machinery import PathFinder
 from typing import Any
 
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from onnx_opt.rewriter.ir.dtypes import FLOAT32
-from onnx_opt.runtime.cuda.device import Locate
+from onnx_opt.runtime.cuda.device import Locate, missing_library
 from onnx_opt.runtime.cuda.launches import ConvCall, alignment, byte_offset
 from onnx_opt.runtime.cuda.trace.expressions import Load
 from onnx_opt.runtime.cuda.trace.sizes import dense_strides
 
 _TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT"}
+_COMPILED = "cudnn._compiled_module"
 _LARGEST_WORKSPACE = 256 << 20
 _REMEMBERED, _ALIGNMENT = 1024, 16
 
@@ -27,14 +33,27 @@ def installed_version() -> str:
     return repr([found.version for name in names for found in metadata.distributions(name=name)])
 
 
+@functools.cache
+def _frontend() -> Any:
+    """The frontend's compiled module alone. Its Python package would import PyTorch, which takes seconds."""
+    try:
+        library = ctypes.CDLL(load_nvidia_dynamic_lib("cudnn").abs_path)
+    except DynamicLibNotFoundError as error:
+        raise missing_library("cuDNN") from error
+    if _COMPILED not in sys.modules:
+        package = importlib.util.find_spec("cudnn")
+        spec = package and PathFinder.find_spec(_COMPILED, package.submodule_search_locations)
+        if spec is None or spec.loader is None:
+            raise missing_library("nvidia-cudnn-frontend")
+        sys.modules[_COMPILED] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[_COMPILED])
+    sys.modules[_COMPILED]._set_dlhandle_cudnn(library._handle)
+    return sys.modules[_COMPILED]
+
+
 class Cudnn:
     def __init__(self) -> None:
-        try:
-            load_nvidia_dynamic_lib("cudnn")
-        except DynamicLibNotFoundError as error:
-            raise ImportError(name="cuDNN") from error
-        import cudnn
-
+        cudnn = _frontend()
         self._cudnn, self._handle = cudnn, cudnn.create_handle()
         weakref.finalize(self, cudnn.destroy_handle, self._handle)
         self._problems: OrderedDict[Any, _Problem] = OrderedDict()
@@ -56,11 +75,11 @@ class Cudnn:
     def bind(self, call: ConvCall, variant: int, locate: Locate, workspace: int) -> Callable[[int], None]:
         problem = self._problem(call)
         addresses = [locate(view.buffer) + byte_offset(view) for view in call.views()]
-        pointers = dict(zip(problem.tensors, addresses, strict=True))
+        pointers = {tensor.get_uid(): address for tensor, address in zip(problem.tensors, addresses, strict=True)}
 
         def convolve(stream: int) -> None:
             self._cudnn.set_stream(handle=self._handle, stream=stream)
-            problem.graph.execute_plan_at_index(pointers, workspace, variant, handle=self._handle)
+            problem.graph._execute_plan_at_index(pointers, workspace, variant, self._handle, None, None, None)
 
         return convolve
 
@@ -84,12 +103,13 @@ class _Problem:
         def spatial(values: tuple[int, ...], neutral: int) -> list[int]:
             return [neutral] * extra + list(map(int, values))
 
-        def facts(view: Load) -> tuple[list[int], list[int], Any]:
+        def facts(view: Load) -> dict[str, Any]:
             shape = [*map(int, view.shape[:2]), *spatial(view.shape[2:], 1)]
             strides = dense_strides(shape, [0, *range(2, len(shape)), 1])
-            return shape, list(strides), getattr(cudnn.data_type, _TYPES[view.buffer.dtype.name])
+            dtype = getattr(cudnn.data_type, _TYPES[view.buffer.dtype.name])
+            return {"dim": shape, "stride": list(strides), "data_type": dtype}
 
-        tensors = {view: graph.tensor(*facts(view)) for view in call.views() if view is not call.out}
+        tensors = {view: graph._make_tensor(**facts(view)) for view in call.views() if view is not call.out}
         result = graph.conv_fprop(
             image=tensors[call.a],
             weight=tensors[call.b],
@@ -104,8 +124,8 @@ class _Problem:
             result = graph.bias(input=result, bias=tensors[call.bias])
         if call.activation:
             result = graph.relu(input=result)
-        shape, strides, dtype = facts(call.out)
-        result.set_output(True).set_dim(shape).set_stride(strides).set_data_type(dtype)
+        out = facts(call.out)
+        result.set_output(True).set_dim(out["dim"]).set_stride(out["stride"])._set_data_type(out["data_type"])
         self.tensors = [*tensors.values(), result]
         notes = cudnn.numerical_note
         inexact = [notes.REDUCED_PRECISION_REDUCTION, notes.NONDETERMINISTIC]

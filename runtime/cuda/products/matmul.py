@@ -87,14 +87,27 @@ def product(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
 
 
 def rows_by_matrix(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
-    """[..., K] by [1, N, K], as [rows, N]."""
+    """[..., K] by [1, N, K], as [..., N]. The rows are taken in the order in which they lie in memory."""
+    last = len(a.shape) - 1
+    order = [*(axis for axis in movement.memory_order(a) if axis != last), last]
+    a = movement.transpose(a, order)
+    result = operations.reshape(builder, _rows_by_matrix(builder, a, b, dtype), (*a.shape[:-1], b.shape[1]))
+    return movement.transpose(result, [order.index(axis) for axis in range(last + 1)])
+
+
+def _rows_by_matrix(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
     sizes, factors = (1, -1, a.shape[-1]), (quantized.float8_factors(a), quantized.float8_factors(b))
     if factors[0] and factors[1] and not factors[0][1].axes and builder.context.target.capability >= _FLOAT8_CORES:
         sums = _planned(builder, _stacked(builder, factors[0][0], sizes), factors[1][0], FLOAT32)
         a_scale = movement.remap(factors[0][1], sums.shape, [None, None])
         scale = Apply("multiply", FLOAT32, a_scale, movement.remap(factors[1][1], sums.shape, [None, (1, 1)]))
         return cast(Apply("multiply", FLOAT32, sums, scale), dtype)
-    a, packed = _stacked(builder, a, sizes), quantized.packed_weight(b)
+    packed, a_type = quantized.packed_weight(b), operand_type(builder, a)
+    flat = (math.prod(a.shape[:-1]), a.shape[-1])
+    is_scaled_by_item = _copied_operand(a, a_type) and movement.reshape(a, flat) is None
+    if is_scaled_by_item and chunk_of(a_type) > 1 and _is_weight(b):  # as after squeeze-and-excite
+        return _planned(builder, operations.reshape(builder, a, (1, *a.shape)), b, dtype)
+    a = _stacked(builder, a, sizes)
     if packed and typical(a.shape[1]) <= _FEW_ROWS:
         return cast(_by_teams(operations.movable(builder, a, 1), packed), dtype)
     return _planned(builder, a, b, dtype, packed)
@@ -123,9 +136,9 @@ def _stacked(builder: Builder, expr: Expr, sizes: Sizes) -> Expr:
 
 
 def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | None = None) -> Load:
-    (batches, rows, inner), columns = a.shape, b.shape[1]
+    batches, rows, inner, columns = a.shape[0], math.prod(a.shape[1:-1]), a.shape[-1], b.shape[1]
     a_type, b_type = operand_type(builder, a), operand_type(builder, b)
-    floats, is_weight = dtypes.is_float(dtype), isinstance(b, Load) and b.buffer.source is not None
+    floats, is_weight = dtypes.is_float(dtype), _is_weight(b)
     on_tensor_cores = chunk_of(a_type) > 1 and (
         is_weight or bool(packed) or a_type not in HALVES or is_aligned(b, b_type)
     )
@@ -150,7 +163,7 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | No
             return matrix.moved((batches, rows, matrix.shape[1]), (rows * step, step, 1), matrix.offset)
 
         return MatmulCall(
-            a=first,
+            a=first.moved((batches, rows, inner), (first.strides[0], inner, 1), 0) if raw else first,
             b=movement.narrow(padded, 1, 0, out.shape[1]),
             out=stack(out),
             bias=bias,
@@ -160,7 +173,9 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | No
         )
 
     return Product(
-        operands=Operands(a, movement.narrow(padded, 1, 0, columns), 1, a_type, grouped=False, raw=raw, packed=packed),
+        operands=Operands(
+            a, movement.narrow(padded, 1, 0, columns), len(a.shape) - 2, a_type, grouped=False, raw=raw, packed=packed
+        ),
         rows=batches * rows,
         columns=columns,
         pitch=pitch,
@@ -174,12 +189,16 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | No
     ).result(dtype)
 
 
+def _is_weight(expr: Expr) -> bool:
+    return isinstance(expr, Load) and expr.buffer.source is not None
+
+
 def _copied_operand(a: Expr, dtype: DType) -> Load | None:
     """The one activation that a pointwise expression scales and shifts, if that is all it does."""
     if not isinstance(a, Apply) or a.heavy or a.cost > 4 * operations.CHEAP:
         return None
     parts = walk(a)
-    views = [part for part in parts if isinstance(part, Load) and part.axes & 0b10]
+    views = [part for part in parts if isinstance(part, Load) and part.axes == a.axes]
     simple = all(isinstance(part, Apply | Load | Scalar) for part in parts)
     if not simple or len({(view.buffer, view.strides, view.offset) for view in views}) != 1:
         return None

@@ -23,10 +23,11 @@ NIBBLES = (np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.uint4))
 FLOAT8S = (np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2))
 DEVICE_TYPES = frozenset([*map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()), *HALVES, *FLOAT8S])  # noqa: SIM905
 LARGEST_HALF = 65504.0
-# One thread sums up to this many elements; longer reductions are shared by a team of threads.
-LONGEST_SERIAL = 32
+# One thread sums up to this many gathered elements, or plain ones; longer reductions are shared by a team.
+LONGEST_SERIAL, _LONGEST_SERIAL_ROW = 32, 8
 
 _SINGLE_OR_HALF = {dtypes.FLOAT32, *HALVES}
+_COSTS = dict.fromkeys(("sin", "cos", "tan", "power", "erf", "tanh", "gelu", "gelu_tanh", "log", "exp"), 8)
 _GROWING = frozenset({"exp", "expm1", "power", "sinh", "cosh"})
 _SHRINKING = frozenset({"tanh", "log", "log1p", "sqrt", "erf", "sin", "cos", "arctan"})
 
@@ -163,7 +164,7 @@ class Apply(Expr):
 
     def __init__(self, function: str, dtype: DType, *operands: Expr) -> None:
         self.function, self.dtype, self.operands, self.shape = function, dtype, operands, operands[0].shape
-        self.cost = 1
+        self.cost = _COSTS.get(function, 1)
         self._inherit(operands)
         for operand in operands:
             self.axes |= operand.axes
@@ -236,7 +237,8 @@ class Reduce(Expr):
         self.function, self.source, self.dtype, self.window = function, source, source.dtype, window
         self.shape, self.reduced = source.shape[: len(source.shape) - count], source.shape[len(source.shape) - count :]
         self.length = math.prod(self.reduced)
-        self.by_team = not window and (isinstance(self.length, Varying) or self.length > LONGEST_SERIAL)
+        longest = LONGEST_SERIAL if window or _is_resampling(source) else _LONGEST_SERIAL_ROW
+        self.by_team = not window and (isinstance(self.length, Varying) or self.length > longest)
         self.axes = source.axes & ((1 << len(self.shape)) - 1)
         self._inherit([source])
         self.cost = 1 if self.by_team else (source.cost + 1) * min(int(self.length), LONGEST_SERIAL)
@@ -286,6 +288,11 @@ def without_float_casts(expr: Expr) -> Expr:
     ):
         expr = expr.operands[0]
     return expr
+
+
+def _is_resampling(expr: Expr) -> bool:
+    """Whether it weighs gathered elements, as a Resize does."""
+    return any(isinstance(part, Gather) and not part.heavy for part in expr.children())
 
 
 def _is_cast(expr: Expr) -> bool:

@@ -143,6 +143,15 @@ def memory_order(expr: Expr) -> list[int]:
     return sorted(range(len(paces)), key=lambda axis: -paces[axis])
 
 
+def order_for_reshape(expr: Expr, shape: Sizes) -> list[int]:
+    """The memory order nearest to that of `expr` in which it can be viewed in `shape`."""
+    rank = {axis: position for position, axis in enumerate(memory_order(expr))}
+    groups = sorted(
+        (old for old, _ in _matching_groups(expr.shape, shape)), key=lambda old: max(map(rank.__getitem__, old))
+    )
+    return [axis for axis, size in enumerate(expr.shape) if size == 1] + [axis for group in groups for axis in group]
+
+
 def _push_down(expr: Expr, shape: Sizes, leaf: Callable[[Expr], Expr], done: dict[Expr, Expr]) -> Expr:
     expr = resolved(expr)
     if expr not in done:

@@ -62,10 +62,7 @@ def reshape(builder: Builder, expr: Expr, shape: Sizes) -> Expr:
         raise ValueError(f"the shape {expr.shape} cannot become {shape}")
     if (direct := movement.reshape(expr, shape)) is not None:
         return direct
-    order = movement.memory_order(expr)
-    natural = builder.allocate(expr, order=order)
-    keeps_order = not isinstance(expr, Load) and not expr.pending and movement.reshape(natural, shape) is not None
-    stored = builder.copy(expr, order=order if keeps_order else None)
+    stored = builder.copy(expr, order=movement.order_for_reshape(expr, shape))
     if not isinstance(expr, Load) or expr.pending:
         expr.stored = stored
     result = movement.reshape(stored, shape)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from onnx_opt.rewriter.errors import UnsupportedError
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ops import convolutions
 from onnx_opt.rewriter.ops.windows import Windows
@@ -87,10 +88,11 @@ def test_pools(seed):
         agree("AveragePool", x, count_include_pad=1, **window)
 
 
-@pytest.mark.parametrize(("dilation", "averages"), [(1, [1, 1, 1]), (2, [1, 0.5])])
-def test_cells_added_by_ceil_mode_count_only_in_dilated_windows(dilation, averages):
-    x, window = np.ones((1, 1, 6 - dilation), "f"), {"kernel_shape": [2], "strides": [2], "dilations": [dilation]}
-    agree("AveragePool", x, ceil_mode=1, count_include_pad=1, want=[np.float32([[averages]])], **window)
+def test_cells_added_by_ceil_mode_do_not_count():
+    x, window = np.ones((1, 1, 5), "f"), {"kernel_shape": [2], "strides": [2], "ceil_mode": 1, "count_include_pad": 1}
+    agree("AveragePool", x, want=[np.ones((1, 1, 3), "f")], **window)
+    with pytest.raises(UnsupportedError, match="no agreed result"):
+        agree("AveragePool", x[..., :4], dilations=[2], want=[np.ones((1, 1, 2), "f")], **window)
 
 
 def test_max_pool_never_points_into_padding():

@@ -24,6 +24,11 @@ PRODUCTS = {
     "matmul-broadcast": "float[2,1,9,12] x, float[3,12,10] k | | y = MatMul(x, k)",
     "matmul-vectors": "float[16] x, float[2,16,9] k | float[9] w | t = MatMul(x, k) y = MatMul(t, w)",
     "matmul-transposed-result": "float[2,24,16] x | float[16,8] w | t = MatMul(x, w) y = Transpose<perm=[0,2,1]>(t)",
+    "matmul-rows-swapped": "float[3,10,16] x | float[16,16] w"
+    "| r = Relu(x) t = Transpose<perm=[1,0,2]>(r) m = MatMul(t, w) u = Transpose<perm=[1,0,2]>(m) y = Add(u, r)",
+    "channel-shuffle": "float[2,8,4,4] x | float[12,8,1,1] w, float[12,1,3,3] d, int64[5] s = {2,2,6,4,4},"
+    "int64[4] b = {2,12,4,4} | c = Conv(x, w) r = Reshape(c, s) t = Transpose<perm=[0,2,1,3,4]>(r) u = Reshape(t, b)"
+    "y = Conv<group=12>(u, d)",
     "matmul-twice": "float[16,16] x | float[16,16] w, float[16,16] v"
     "| a = MatMul(x, w) b = MatMul(x, v) s = Sigmoid(a) t = Mul(a, s) y = Mul(t, b)",
     "matmul-integer": "uint8[2,33,50] x | int8[50,20] w, uint8 z = {3}, int8[20] v | y = MatMulInteger(x, w, z, v)",
@@ -80,6 +85,7 @@ OTHERS = {
     "| t = Add(x, r) y = LayerNormalization(t, g, b)",
     "layer-norm-twice": "float[5,96] x | float[96] g"
     "| t = LayerNormalization(x, g) u = Tanh(t) s = Softmax(u) y = Add(s, t)",
+    "layer-norm-short": "float[70,16] x | float[16] g | y = LayerNormalization(x, g)",
     "layer-norm-odd": "float[2,3,101] x | float[101] g | y = LayerNormalization(x, g)",
     "rms-norm-long": "float[2,9001] x | float[9001] g | y = RMSNormalization(x, g)",
     "softmax": "float[6,4096] x | | y = Softmax(x)",

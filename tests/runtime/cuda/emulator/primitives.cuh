@@ -29,7 +29,6 @@ inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 inline float quick_reciprocal(float x) { return 1 / x; }
 inline float quick_exp2(float x) { return exp2f(x); }
-inline void prefetch(const void*) {}
 inline void release_next_kernel() {}
 inline void await_previous_kernel() {}
 inline void __syncthreads() { emulator::wait(emulator::block, emulator::threads); }
