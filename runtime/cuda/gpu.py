@@ -84,6 +84,7 @@ class Gpu:
             self._fault = _pinned((1,), INT32)
         self._fault[0] = 0
         self._staged: list[Array] = []
+        self._thread = threading.local()
         self._compiler, self._cublas = Compiler(capability), Cublas()
         self.identity = repr((found["name"], self._cublas.version, installed_version(), self._compiler.identity))
 
@@ -129,6 +130,7 @@ class Gpu:
                 return value
             with cupy.cuda.Device(self._index):  # both protocols order the producer's stream before ours
                 value = cupy.from_dlpack(value) if on_gpu else cupy.asarray(value)
+            self._thread.borrows = True
         if value.device.id != self._index:
             raise OnnxOptError(f"an input is on GPU {value.device.id} and the Session on {self._index}; move it there")
         return value
@@ -169,7 +171,8 @@ class Gpu:
         self._staged.clear()
 
     def finish(self, *, check_indices: bool) -> bool:
-        if check_indices or self._staged:
+        # Another library may reuse its array, on a stream that we do not know, as soon as the run returns.
+        if self._thread.__dict__.pop("borrows", False) or check_indices or self._staged:
             self.synchronize()
         self._last_run.record(cupy.cuda.get_current_stream())
         if not check_indices or not self._fault[0]:

@@ -1,0 +1,91 @@
+"""What only a real GPU shows: streams, other libraries' arrays, memory and indices past 32 bits."""
+
+import numpy as np
+import onnx.parser
+import pytest
+
+from models import BUILDERS
+from onnx_opt import OnnxOptError, Session
+from tests.judge import assert_same, run_onnxruntime
+
+pytestmark = pytest.mark.gpu
+
+
+def parse(text):
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+
+
+NEGATE = "g (float[N] x) => (float[N] y) { y = Neg(x) }"
+
+
+@pytest.fixture
+def cupy():
+    import cupy
+
+    return cupy
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, OnlyDLPack])
+def test_device_arrays_stay_there_in_the_order_of_the_callers_stream(wrap, cupy):
+    session = Session(parse(NEGATE), device="cuda")
+    with cupy.cuda.Stream(non_blocking=True):
+        x = cupy.zeros(1 << 24, "float32")
+        results = []
+        for _ in range(20):
+            x += 1
+            results += session.run(None, {"x": wrap(x)})
+        assert all(isinstance(y, cupy.ndarray) for y in results)
+        assert [(float(y.min()), float(y.max())) for y in results] == [(-n, -n) for n in range(1, 21)]
+
+
+def test_a_strided_device_array_is_read_as_it_lies(cupy):
+    (y,) = Session(parse(NEGATE), device="cuda").run(None, {"x": cupy.arange(10, dtype="float32")[::-2]})
+    assert y.tolist() == [-9, -7, -5, -3, -1]
+
+
+def test_a_bound_run_allocates_nothing_and_sees_new_inputs(cupy):
+    example = BUILDERS["inception"]()
+    feed = example.feeds[0]
+    bound = Session(example.model, device="cuda").bind({name: np.zeros_like(x) for name, x in feed.items()})
+    for name, x in feed.items():
+        bound.inputs[name].set(x)
+
+    def refuse(size):
+        raise AssertionError(f"{size} bytes were allocated")
+
+    with cupy.cuda.using_allocator(refuse):
+        bound.run()
+    bound.synchronize()
+    assert_same([y.get() for y in bound.outputs.values()], run_onnxruntime(example.model, feed), 1e-4)
+
+
+def test_running_out_of_memory_leaves_the_session_usable():
+    model = parse("g (float[N,1] x, float[1,N] z) => (float[N,N] y) { y = Add(x, z) }")
+    session = Session(model, device="cuda")
+
+    def feed(size):
+        return {"x": np.ones((size, 1), "float32"), "z": np.ones((1, size), "float32")}
+
+    with pytest.raises(OnnxOptError, match="out of memory"):
+        session.run(None, feed(400_000))
+    assert session.run(None, feed(2))[0].tolist() == [[2, 2], [2, 2]]
+
+
+def test_tensors_past_32_bit_indices(cupy):
+    model = parse("g (uint8[N,1] x, uint8[1,M] z) => (uint8[N,M] y) { y = Add(x, z) }")
+    x, z = (cupy.arange(size).astype("uint8") for size in (70_001, 65_536))
+    (y,) = Session(model, device="cuda").run(None, {"x": x[:, None], "z": z[None]})
+    for row in (0, 32_768, 70_000):
+        assert (y[row] == x[row] + z).all()
+
+
+def test_a_gpu_is_chosen_by_index(cupy):
+    last = cupy.cuda.runtime.getDeviceCount() - 1
+    assert Session(parse(NEGATE), device=f"cuda:{last}").run(None, {"x": np.ones(1, "float32")})[0] == -1
+    with pytest.raises(OnnxOptError, match="there is no GPU"):
+        Session(parse(NEGATE), device=f"cuda:{last + 1}")
