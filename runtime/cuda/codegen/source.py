@@ -131,7 +131,7 @@ class Source:
     def integer(self, value: int) -> str:
         self.reach(abs(value))
         if isinstance(value, Varying):
-            return self._parameter(("size", int(value)), "idx", np.int64(value))
+            return self._parameter(("size", int(value), value.step), "idx", np.int64(value))
         return str(value)
 
     def scalar(self, value: float, dtype: DType) -> str:
@@ -163,11 +163,11 @@ class Source:
     def split(self, position: str, shape: Sequence[int]) -> list[Index]:
         """The index in `shape` of the element at a row-major position."""
         self.reach(math.prod(shape))
-        indices = []
+        indices, single = [], [size == 1 and not isinstance(size, Varying) for size in shape]
         for axis in reversed(range(len(shape))):
-            if shape[axis] == 1:
+            if single[axis]:
                 indices.append(Index())
-            elif all(size == 1 for size in shape[:axis]):
+            elif all(single[:axis]):
                 indices.append(Index.of(position))
             else:
                 size = f"uidx({self.integer(shape[axis])})"

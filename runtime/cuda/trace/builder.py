@@ -128,10 +128,12 @@ class Builder:
         if read != {place} or not all(isinstance(part, Apply | Load | Scalar) for part in parts):
             return False
         stored, first.stored = first.stored, None  # it is computed again, not read
-        joined = self.twins.kernel(
+        joined = loops.long_reductions(first) and self.twins.kernel(
             loops.team_kernel, first, first_out, self.context.target, quick=self.quick, sequel=(sequel, target)
         )
         first.stored = stored
+        if not isinstance(joined, Kernel):
+            return False
         self.steps[-1] = Step(joined, tuple(dict.fromkeys(self.steps[-1].nodes + self.nodes)))
         return True
 

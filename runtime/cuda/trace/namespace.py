@@ -18,7 +18,7 @@ from onnx_opt.rewriter.ops.recurrent import State
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.codegen.scalars import FUNCTIONS
 from onnx_opt.runtime.cuda.products import attention, matmul
-from onnx_opt.runtime.cuda.trace import movement, operations, rewrites
+from onnx_opt.runtime.cuda.trace import movement, operations, rewrites, weights
 from onnx_opt.runtime.cuda.trace.arrays import Traced, as_shape
 from onnx_opt.runtime.cuda.trace.builder import Builder
 from onnx_opt.runtime.cuda.trace.expressions import Apply, Expr, Iota, Scalar, UntraceableError, cast
@@ -53,7 +53,7 @@ class Tracer:
         if not any(isinstance(operand, Traced) for operand in operands):
             return getattr(np, function)(*operands)
         working, result = operations.numpy_types(function, *map(_kind, operands))
-        exprs = [self.lift(operand, working) for operand in operands]
+        exprs = [self.lift(operand, working) for operand in self._with_marks(operands)]
         return Traced(self, operations.apply(self.builder, function, result, exprs))
 
     def unary(self, function: str, x: Value) -> Traced:
@@ -68,6 +68,7 @@ class Tracer:
         kinds = _kind(a), _kind(b)
         same = isinstance(kinds[0], np.dtype) and kinds[0] is kinds[1]
         dtype = kinds[0] if same else operations.numpy_types("add", *kinds)[1]
+        condition, a, b = self._with_marks([condition, a, b])
         operands = [self.lift(condition, BOOL), self.lift(a, dtype), self.lift(b, dtype)]
         return Traced(self, operations.apply(self.builder, "where", dtype, operands))
 
@@ -135,6 +136,10 @@ class Tracer:
 
     def take(self, x: Value, indices: Value, axis: int) -> Traced:
         axis, index = normalize_axis_index(axis, x.ndim), operations.movable(self.builder, self.lift(indices))
+        if isinstance(size := x.shape[axis], Varying) and self._is_computed_table(indices):
+            length = indices.shape[-1]
+            length = size * (length // size) if length % size == 0 else Varying(length)
+            index = weights.with_marks(index, as_shape((*indices.shape[:-1], length)))
         rank, shape = len(index.shape), as_shape((*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
         before, after, own = (
             movement.identity(x.ndim)[:axis],
@@ -217,6 +222,18 @@ class Tracer:
         operands, masks = [self.lift(each) for each in (q, k, v)], [self.lift(mask) for mask in scoring.masks]
         result = attention.attend(self.builder, scoring, operands, masks)
         return None if result is None else Traced(self, result)
+
+    def _is_computed_table(self, value: Value) -> bool:
+        return isinstance(value, np.ndarray) and value.ndim > 1 and not self.builder.context.weights.is_adopted(value)
+
+    def _with_marks(self, operands: Sequence[Value]) -> Sequence[Value]:
+        """Tables that the host computes from a shape, such as a Resize's, must not put its sizes into a kernel."""
+        if not any(map(self._is_computed_table, operands)):
+            return operands
+        shape = operations.broadcast_shapes([getattr(operand, "shape", ()) for operand in operands])
+        return [
+            Traced(self, weights.with_marks(self.lift(x), shape)) if self._is_computed_table(x) else x for x in operands
+        ]
 
     def _first_of(self, x: Value, best: Value, axis: int) -> Value:
         axis = normalize_axis_index(axis, x.ndim)

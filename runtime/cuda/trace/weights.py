@@ -43,6 +43,9 @@ class Weights:
         """The model's own arrays, which are recognized at once and stay on the device."""
         self._adopted |= {id(array): array for array in arrays}
 
+    def is_adopted(self, array: Array) -> bool:
+        return id(array) in self._adopted
+
     def lift(self, array: Array) -> Expr:
         """An expression for the array. Nothing is copied or uploaded until a kernel reads it."""
         if view := self._views.get(id(array)):
@@ -104,6 +107,16 @@ class Weights:
             return to_bytes(source.astype(stored, copy=False))
 
         return Buffer(stored, source.size, contents, source, wide=wide)
+
+
+def with_marks(table: Expr, shape: Sizes) -> Expr:
+    """A freshly lifted array that broadcasts to `shape`, with strides that vary where those sizes do."""
+    if not isinstance(table, Load) or table.axes.bit_count() < 2:
+        return table
+    own = tuple(size if size == old else old for old, size in zip(table.shape, shape[-len(table.shape) :], strict=True))
+    order = sorted(range(len(own)), key=lambda axis: -table.strides[axis])
+    strides = dense_strides([size if step else 1 for size, step in zip(own, table.strides, strict=True)], order)
+    return table.moved(own, [new if old else 0 for old, new in zip(table.strides, strides, strict=True)], 0)
 
 
 def on_host(expr: Expr) -> Array | None:

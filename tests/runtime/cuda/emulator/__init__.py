@@ -15,8 +15,10 @@ from tests.runtime.cuda.emulator.arrays import DeviceArray, Namespace
 
 
 class Memory:
-    def __init__(self, size):
-        self._block = np.full(size + 256, 0xFF, np.uint8)  # reads of unwritten memory give NaN
+    def __init__(self, size, *, poisoned=True):
+        self._block = np.zeros(size + 256, np.uint8)
+        if poisoned:
+            self._block[:] = 0xFF  # reads of unwritten memory give NaN
         self.bytes = self._block[-self._block.ctypes.data % 256 :][:size]
         self.ptr, self.size = self._block.ctypes.data + -self._block.ctypes.data % 256, size
 
@@ -114,6 +116,9 @@ class Planner(Emulator):
     def __init__(self, capability=90, prefer="own"):
         super().__init__(prefer)
         self.target, self.identity = Target(capability, 132, (227 if capability == 90 else 99) << 10), str(uuid.uuid4())
+
+    def allocate(self, size):
+        return Memory(size, poisoned=False)
 
     def capture(self, actions, turns=None):
         return _Skipped(actions)
