@@ -34,6 +34,14 @@ _GRAPH_FIELDS = frozenset({"node", "name", "doc_string", "input", "output", "val
 }
 _MODEL_FIELDS = frozenset({"graph", "opset_import", "ir_version", "functions"})
 
+_ATTRIBUTE_VALUES: dict[int, type | tuple[type, ...]] = {
+    AttributeProto.FLOAT: (float, int),
+    AttributeProto.INT: int,
+    AttributeProto.STRING: (str, bytes),
+    AttributeProto.TENSOR: Constant,
+    **dict.fromkeys((AttributeProto.FLOATS, AttributeProto.INTS, AttributeProto.STRINGS), list),
+}
+
 Scope = ChainMap[str, Tensor]
 
 
@@ -62,7 +70,23 @@ def instantiate(function: onnx.FunctionProto, call: Node, opsets: Mapping[str, i
     reader.arguments = {default.name: reader.attribute(default, scope) for default in function.attribute_proto}
     reader.arguments |= call.attrs
     nodes = reader.nodes(function.node, scope)
+    if function.domain:  # the model's own function, not an operator's definition
+        for proto, node in zip(function.node, nodes, strict=True):
+            if fault := _call_fault(proto, node):
+                raise ModelError(f"as {call.label} calls it, {node.label} {fault}; export the model again")
     return nodes, [_find(scope, name, f"function {function.name!r}") for name in function.output]
+
+
+def _call_fault(proto: onnx.NodeProto, node: Node) -> str | None:
+    """How a function's node breaks its schema once it has the call's inputs and attributes."""
+    bound = copied(proto)
+    bound.input[:] = [name if tensor.name else "" for name, tensor in zip(proto.input, node.inputs, strict=True)]
+    for attribute in bound.attribute:
+        if attribute.ref_attr_name and attribute.name in node.attrs:
+            kinds = _ATTRIBUTE_VALUES.get(attribute.type, object)
+            if not isinstance(node.attrs[attribute.name], kinds):
+                return f"gets a value of another type for its attribute {attribute.name!r}"
+    return node_fault(bound, node.domain, node.opset)
 
 
 class _Reader:

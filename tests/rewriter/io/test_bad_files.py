@@ -195,3 +195,13 @@ def test_limits_on_functions():
     refused(chain_of_calls(2000, "o = {next}(i)"), "deeper than the limit of 64")
     refused(chain_of_calls(3, "o = {next}(i)", last="o = c.F1(i)"), "'F1' is recursive")
     refused(chain_of_calls(50, "t = {next}(i)  o = {next}(t)"), "expand past the limit")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"), [("c.F<a=0.5>()", "lacks its input 0"), ("c.F<a=[1,2]>(x)", "another type for its attribute")]
+)
+def test_calls_that_do_not_fit_their_function(call, message):
+    model = parse(f"""g (float[2] x) => (float[2] y) {{ y = {call} }}
+        <domain: "c", opset_import: ["": 21]> F<a>(i) => (o) {{ o = LeakyRelu<alpha: float = @a>(i) }}""")
+    with pytest.raises(OnnxOptError, match=message):
+        optimize(model)
