@@ -71,7 +71,8 @@ class CudaEngine:
         records: list[KernelRecord] = []
 
         def observe(plan: Plan) -> None:
-            records.extend(plan.profile(records[-1].start_us + records[-1].duration_us if records else 0))
+            with self.device.ignoring_faults():  # the arena no longer holds the inputs
+                records.extend(plan.profile(records[-1].start_us + records[-1].duration_us if records else 0))
 
         with self._turn():
             self._workshop.observe = observe

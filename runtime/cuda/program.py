@@ -136,8 +136,6 @@ class Program:
     def _trace(self, start: int, values: Mapping[Tensor, Value], *, fixed: bool) -> Stage:
         """Only the first shapes are tuned, so that a new shape costs milliseconds."""
         context = self._workshop.context
-        if self._workshop.check_indices:  # tuning clears the flag that an earlier stage may have raised
-            self._workshop.finish()
         context.tuner.exploring = (start, fixed) not in self._tuned
         try:
             while True:

@@ -190,7 +190,9 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | No
 
 
 def _is_weight(expr: Expr) -> bool:
-    return isinstance(expr, Load) and expr.buffer.source is not None
+    """A slice of a table that follows the feed is none: it would be packed, and kept, for every length."""
+    varies = any(isinstance(size, Varying) for size in expr.shape)
+    return isinstance(expr, Load) and expr.buffer.source is not None and not varies
 
 
 def _copied_operand(a: Expr, dtype: DType) -> Load | None:

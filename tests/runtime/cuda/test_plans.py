@@ -14,6 +14,7 @@ from onnx_opt.runtime.cuda import program
 from onnx_opt.runtime.cuda.stages import StageTracer
 from tests.judge import assert_same, run_onnxruntime
 from tests.runtime.cuda import networks
+from tests.runtime.cuda.graphs import build
 from tests.runtime.cuda.plans import launch_names, parse, plans_of
 
 each_network = pytest.mark.parametrize("name", ["encoder", "decoder", "resnet", "segformer"])
@@ -52,6 +53,17 @@ def test_the_arena_is_close_to_the_most_that_is_live(name, planner):
     session.run(None, feed(128))
     (plan,) = plans_of(session)
     assert plan.placement.size <= 1.15 * arena.peak(plan.placement.lifetimes)
+
+
+def test_a_slice_of_a_weight_is_not_uploaded_for_each_length(planner, monkeypatch):
+    model, _ = build(
+        "float[N,64] x | float[512,64] table, int64[1] zero = {0}"
+        "| n = Shape<end=1>(x) rows = Slice(table, zero, n) y = Gemm<transB=1>(x, rows)"
+    )
+    session = Session(model, device="cuda", precision="fp16")
+    session.run(None, {"x": np.ones((20, 64), np.float32)})
+    monkeypatch.setattr(planner, "upload", lambda data: pytest.fail("a weight was uploaded again"))
+    assert session.run(None, {"x": np.ones((33, 64), np.float32)})[0].shape == (33, 33)
 
 
 def test_a_shape_seen_before_reuses_its_plan(planner, monkeypatch):

@@ -41,6 +41,11 @@ TRACED = {
         "y = Neg(t)",
         1,
     ),
+    "sliced-table": (
+        "float[N,64] x | float[512,64] table, int64[1] zero = {0}"
+        "| n = Shape<end=1>(x) rows = Slice(table, zero, n) y = Gemm<transB=1>(x, rows)",
+        1,
+    ),
     "concat-of-a-concat": (
         "float[2,40] x, float[2,40] k | | a = Softmax(x) b = Softmax(k) c = Concat<axis=1>(a, b) d = Exp(c)"
         "e = Concat<axis=1>(a, b, c) m = ReduceMax(d) y = Mul(e, m)",
