@@ -63,12 +63,17 @@ def steering_tensors(nodes: Sequence[Node]) -> set[Tensor]:
 
 def keyed_tensors(nodes: Sequence[Node], steering: set[Tensor]) -> set[Tensor]:
     """Those that get a plan for each value. Data that also steers, such as token ids, would get one for each run."""
+    sizes: set[Tensor] = set()
+    for node in nodes:
+        if node.is_op(*SHAPE_READERS) or all(isinstance(t, Constant) or t in sizes for t in node.inputs if t.name):
+            sizes.update(node.outputs)
 
-    def only_steers(tensor: Tensor) -> bool:
+    def is_count(tensor: Tensor) -> bool:
         users = (user for user in tensor.outputs if not user.is_op(*SHAPE_READERS))
-        return not dtypes.is_float(tensor.dtype) and all(not steering.isdisjoint(user.outputs) for user in users)
+        only_steers = all(not steering.isdisjoint(user.outputs) for user in users)
+        return not dtypes.is_float(tensor.dtype) and (only_steers or tensor.shape in ((), (1,)))
 
-    return {*filter(only_steers, steering), *(tensor for node in nodes for tensor in host_operands(node))}
+    return {*filter(is_count, steering), *(sizes & steering), *(t for node in nodes for t in host_operands(node))}
 
 
 def concat_slots(graph: Graph) -> dict[Tensor, Slot]:

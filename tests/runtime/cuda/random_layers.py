@@ -39,7 +39,8 @@ def random_network(seed):
 
 
 def weights(b, *shape, inner=1):
-    return (b.rng.standard_normal(shape) / math.sqrt(inner)).astype(np.float32)
+    """They do not draw on the builder's generator, so that blocks of one structure get different ones."""
+    return (np.random.default_rng(len(b.nodes)).standard_normal(shape) / math.sqrt(inner)).astype(np.float32)
 
 
 def scaled(b, x):
@@ -196,8 +197,25 @@ def running_sum(b, x):
     b.like(x, b.op("Mul", name, np.float32(0.25)))
 
 
+def blocks(b, x):
+    """The same few layers, several times."""
+    outer, seed = b.rng, b.rng.integers(2**32)
+    for _ in range(4):
+        b.rng, first = np.random.default_rng(seed), x
+        for _ in range(b.choice([1, 2, 3])):
+            options = [activation, dense, dense, normalization, convolution, *[attention] * (x.rank == 3)]
+            count = len(b.values)
+            b.choice(options if x.rank > 2 else options[:4])(b, x)
+            x = b.values[-1] if len(b.values) > count else x
+        if x.shapes == first.shapes:
+            x = b.like(x, b.op("Add", x, first), exact=False)
+        x = b.like(x, b.op("Mul", x, b.op("Sigmoid", x)), exact=False)
+    b.rng = outer
+
+
 LAYERS = [
     *[(activation, 0, 5), (residual, 0, 5), (dense, 1, 5), (convolution, 3, 5), (join, 2, 5)] * 4,
     *[(normalization, 1, 5), (reduction, 1, 5), (pool, 3, 5), (moves.transpose, 2, 5), (attention, 3, 3)] * 2,
+    *[(blocks, 2, 4)] * 2,
     *[(gram, 2, 4), (upsample, 3, 4), (tokens, 4, 4), (running_sum, 1, 5), (moves.split, 1, 5), (moves.slices, 1, 5)],
 ]

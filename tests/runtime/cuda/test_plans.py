@@ -144,3 +144,12 @@ def test_data_that_also_decides_a_size_gets_no_plan_for_each_value(gpu):
     for last in range(1, 9):
         assert session.run(None, {"ids": np.array([2, 1, last, 0])})[0].tolist() == [3, 2, last + 1]
     assert len(plans_of(session)) == 2
+
+
+def test_a_size_that_is_also_a_number_ends_no_later_stage(gpu):
+    model = parse("""g (float[N] x) => (float[?] y) <int64[1] one = {1}, float half = {0.5}> {
+        n = Shape(x)  f = Cast<to=1>(n)  best, at = TopK(x, one)
+        h = Mul(f, half)  m = Cast<to=7>(h)  t = Mul(best, f)  y = Expand(t, m) }""")
+    session = Session(model, device=gpu)
+    assert session.run(None, {"x": np.arange(4, dtype=np.float32)})[0].tolist() == [12, 12]
+    assert len(plans_of(session)) == 2
