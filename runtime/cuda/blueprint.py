@@ -47,8 +47,10 @@ class Call:
 class Blueprint:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.calls, self.outputs = graph, [*map(Call.of, graph.nodes)], frozenset(graph.outputs)
-        graphs = [graph, *_inlined(self.calls)]
-        self.fused = {tensor for each in graphs for tensor in fusion.fused_tensors(each)}
+        self.fused = fusion.fused_tensors(graph)
+        for branch in _inlined(self.calls):
+            handed_on = (tensor for node in branch.nodes for tensor in node.outputs if not tensor.outputs)
+            self.fused.update(fusion.fused_tensors(branch), handed_on)
         self.slots = fusion.concat_slots(graph)
         nodes = list(_in_order(self.calls))
         self.steering = fusion.steering_tensors(nodes)
