@@ -27,6 +27,7 @@ from onnx_opt.runtime.cuda.trace.sizes import Sizes
 
 _OLDEST_CAPABILITY, _DEPENDENT_LAUNCH = 80, 90
 _DLPACK_CUDA = 2
+_OUT_OF_MEMORY = 2  # in the runtime and in the driver alike
 _TIMINGS = 3
 # Dense 16-bit tensor-core operations per multiprocessor and clock, by NVIDIA's architecture white papers.
 _FLOPS_PER_CLOCK = {80: 2048, 86: 512, 89: 512, 90: 4096, 100: 8192}
@@ -99,7 +100,7 @@ class Gpu:
             try:
                 yield
             except cupy.cuda.runtime.CUDARuntimeError as error:
-                if error.status != cupy.cuda.runtime.errorMemoryAllocation:
+                if error.status != _OUT_OF_MEMORY:
                     raise
                 raise MemoryError(str(error)) from None
 
@@ -312,7 +313,7 @@ def _dependent_launch() -> Any:
 
 def _call(function: Any, *arguments: Any) -> Any:
     status, *results = function(*arguments)
-    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+    if status == _OUT_OF_MEMORY:
         raise MemoryError(function.__name__)
     if status:
         raise OnnxOptError(f"CUDA's {function.__name__} failed with {status.name}; check the driver and the GPU")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Mapping
 
 from onnx_opt.runtime.cuda.cache import DiskCache
@@ -62,7 +63,9 @@ class Tuner:
         with device.ignoring_faults():
             for problem, trial in placements.items():
                 replays = {choice: device.capture(each.actions(scratch) * _REPEATS) for choice, each in trial.items()}
-                times = {choice: device.microseconds(replay) for choice, replay in replays.items()}
+                times = dict.fromkeys(replays, math.inf)
+                for choice in (*replays, *reversed(replays)):  # there and back, as the GPU's clock drifts
+                    times[choice] = min(times[choice], device.microseconds(replays[choice]))
                 best = self._choices[problem] = min(times, key=times.__getitem__)
                 self._disk.put(problem, json.dumps(best).encode())
         return True
