@@ -17,6 +17,7 @@ from onnx_opt.rewriter.errors import OnnxOptError, UnsupportedError
 from onnx_opt.rewriter.ir.dtypes import FLOAT64, INT32, UINT8, Array, DType
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.branches import STREAMS, Turn
+from onnx_opt.runtime.cuda.collector import collector_paused
 from onnx_opt.runtime.cuda.compiler import Compiler
 from onnx_opt.runtime.cuda.device import Action, Locate, Memory
 from onnx_opt.runtime.cuda.eager import ARRAY_TYPES
@@ -28,6 +29,7 @@ from onnx_opt.runtime.cuda.trace.sizes import Sizes
 _OLDEST_CAPABILITY, _DEPENDENT_LAUNCH = 80, 90
 _DLPACK_CUDA = 2
 _OUT_OF_MEMORY = 2  # in the runtime and in the driver alike
+_CAPTURE_SPOILED, _CAPTURE_ATTEMPTS = 901, 8
 _TIMINGS = 3
 # Dense 16-bit tensor-core operations per multiprocessor and clock, by NVIDIA's architecture white papers.
 _FLOPS_PER_CLOCK = {80: 2048, 86: 512, 89: 512, 90: 4096, 100: 8192}
@@ -210,7 +212,9 @@ class Gpu:
 
     def action(self, launch: Launch, locate: Locate, workspace: int) -> Action:
         if not isinstance(launch, Kernel):
-            call = self._library(launch.call).bind(launch.call, launch.variant, locate, workspace)
+            library = self._library(launch.call)
+            call = library.bind(launch.call, launch.variant, locate, workspace)
+            launch.prepared = library.problem(launch.call)
             return lambda: call(cupy.cuda.get_current_stream().ptr)
         slots = np.frombuffer(b"".join(self._slot(argument, locate) for argument in launch.arguments), np.uint64)
         pointers = slots.ctypes.data + 8 * np.arange(slots.size, dtype=np.uint64)
@@ -230,12 +234,7 @@ class Gpu:
     def capture(self, actions: Sequence[Action], turns: Sequence[Turn] | None = None) -> Action:
         if not actions:
             return lambda: None
-        with _capturing, self._streams[0] as stream:
-            stream.begin_capture()
-            try:
-                self._queue(actions, turns or [Turn(0)] * len(actions))
-            finally:
-                graph = stream.end_capture()
+        graph = self._record(actions, turns or [Turn(0)] * len(actions))
         if self._index == 0 and cupy.cuda.runtime.getDeviceCount() == 1:
             launch: Action = graph.launch
             return launch
@@ -261,6 +260,24 @@ class Gpu:
         per_clock = _FLOPS_PER_CLOCK.get(self.target.capability, _FLOPS_PER_CLOCK[89])
         memory = 2 * attributes["MemoryClockRate"] * attributes["GlobalMemoryBusWidth"] / 8
         return memory / 1000, per_clock * self.target.multiprocessors * attributes["ClockRate"] / 1000
+
+    def _record(self, actions: Sequence[Action], turns: Sequence[Turn]) -> Any:
+        """Waiting for the whole device spoils a capture. Finalizers do that, and so may another thread."""
+        for _ in range(_CAPTURE_ATTEMPTS):
+            with _capturing, collector_paused(), self._streams[0] as stream:
+                stream.begin_capture()
+                try:
+                    try:
+                        self._queue(actions, turns)
+                    finally:
+                        graph = stream.end_capture()
+                    return graph
+                except cupy.cuda.runtime.CUDARuntimeError as error:
+                    if error.status != _CAPTURE_SPOILED:
+                        raise
+        raise OnnxOptError(
+            "other threads keep synchronizing the GPU, so no graph can be captured; warm up without them"
+        )
 
     def _queue(self, actions: Sequence[Action], turns: Sequence[Turn]) -> None:
         main, others = self._streams[0], [self._streams[number] for number in {turn.stream for turn in turns} - {0}]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -66,6 +67,7 @@ class LibraryCall:
     def views(self) -> Iterator[Load]:
         return (view for view in (self.a, self.b, self.bias, self.residual, self.out) if view is not None)
 
+    @functools.cached_property
     def key(self) -> tuple[Any, ...]:
         """Everything but where the operands are."""
         values = (getattr(self, each.name) for each in fields(self))
@@ -104,6 +106,8 @@ class LibraryLaunch:
     call: LibraryCall
     variant: int
     """Which of the library's algorithms, in the order of its heuristics."""
+    prepared: object = None
+    """The library's own description of the call. It may own kernels that a captured graph uses."""
 
     @property
     def name(self) -> str:
@@ -146,4 +150,4 @@ def touched_bytes(view: Load) -> int:
 
 
 def _layout(view: Load) -> tuple[Any, ...]:
-    return view.buffer.dtype.name, view.shape, view.strides, alignment(view)
+    return view.buffer.dtype, view.shape, view.strides, alignment(view)

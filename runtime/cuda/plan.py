@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from onnx_opt.rewriter import Tensor
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.device import Device, Memory
-from onnx_opt.runtime.cuda.launches import FaultFlag, Kernel, byte_offset
-from onnx_opt.runtime.cuda.placement import place, upload_weights
+from onnx_opt.runtime.cuda.launches import FaultFlag, Kernel, LibraryLaunch, byte_offset
+from onnx_opt.runtime.cuda.placement import Placement, place, upload_weights
 from onnx_opt.runtime.cuda.stages import Stage
 from onnx_opt.runtime.cuda.trace.expressions import Load
 from onnx_opt.runtime.profile import KernelRecord
@@ -40,6 +40,15 @@ class Plan:
         for tensor, array in self.inputs.items():
             self._device.write(array, values[tensor])
         self.replay()
+
+    def forget_launches(self) -> None:
+        """Keep only what a replay needs. Hundreds of whole plans would lengthen the garbage collector's pauses."""
+        launches = self.placement.launches
+        self._needed = [
+            *{buffer: None for launch in launches for buffer in launch.reads if buffer.contents},
+            *{launch.prepared for launch in launches if isinstance(launch, LibraryLaunch)},
+        ]
+        self.stage.steps, self.placement = [], Placement(self._device, [])
 
     def profile(self, start_us: float) -> list[KernelRecord]:
         """Time each launch by itself. This overwrites the results."""

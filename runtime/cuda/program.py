@@ -12,6 +12,7 @@ from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
 from onnx_opt.rewriter.ops.registry import Body, Value
 from onnx_opt.runtime.cuda import eager, fusion
 from onnx_opt.runtime.cuda.blueprint import DEFAULT, Blueprint, Call
+from onnx_opt.runtime.cuda.collector import collector_paused
 from onnx_opt.runtime.cuda.device import Device, Memory
 from onnx_opt.runtime.cuda.plan import Plan
 from onnx_opt.runtime.cuda.stages import HOST_ELEMENTS, Stage, StageTracer
@@ -111,13 +112,16 @@ class Program:
             return self, start, reads, *(blueprint.describe(tensor, values[tensor]) for tensor in reads)
 
         for reads in self._reads[start]:
-            if plan := plans.get(found := key(reads)):
+            if (plan := plans.get(found := key(reads))) and not self._workshop.observe:
                 plans.move_to_end(found)
                 return plan
-        stage = self._trace(start, values, fixed=False)
+        with collector_paused():  # collections would age short-lived objects, and bring on a long one
+            stage = self._trace(start, values, fixed=False)
+            plan = plans[key(stage.reads)] = Plan(self._device, stage, self._workshop.arena, keep_inputs=False)
+            if not stage.tuned and not self._workshop.observe:
+                plan.forget_launches()
         if stage.reads not in self._reads[start]:
             self._reads[start].append(stage.reads)
-        plan = plans[key(stage.reads)] = Plan(self._device, stage, self._workshop.arena, keep_inputs=False)
         if len(plans) > MOST_PLANS:
             plans.popitem(last=False)
         return plan

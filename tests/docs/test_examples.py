@@ -57,12 +57,13 @@ def run_command(words, monkeypatch):
     [p for p in PAGES if p.name not in NOT_RUN_HERE and BLOCK.search(p.read_text("utf-8"))],
     ids=lambda p: p.name,
 )
-def test_examples_run(page, folder, device, monkeypatch):
+def test_examples_run(page, folder, device, monkeypatch, request):
+    on_gpu = request.node.get_closest_marker("gpu")
     namespace = {"__name__": "example"}
     for language, title, text in BLOCK.findall(page.read_text("utf-8")):
         if title:
             (folder / title).write_text(text, "utf-8")
-        elif language == "python" and (device == "cuda" or not NEEDS_GPU.search(text)):
+        elif language == "python" and (on_gpu or not NEEDS_GPU.search(text)):
             exec(compile(text, str(page), "exec"), namespace)
         elif language == "sh":
             for line in text.replace("\\\n", " ").splitlines():

@@ -19,6 +19,7 @@ from onnx_opt.runtime.cuda.trace.sizes import Varying, ceil_div, divides, round_
 CHUNK_BYTES, _STAGE_BYTES, _STEP_BYTES = 16, 128, 32
 _OWNED_COLUMNS, _COLUMN_GROUP = 8, 32
 _PTX_TYPES = {"i8": "s8"}
+_LAGGING_STAGES = 4
 _CANDIDATES, _DEEP, _REGISTERS = 4, 3, 65536
 # Weights up to this size are read through L1. All blocks reading the same few lines would queue at L2.
 _CACHED_BYTES = 32 * 1024
@@ -115,10 +116,10 @@ class _Writer:
         row_block, column_block = code.split(code.define("idx", "blockIdx.x"), counts[::flip])[::flip]
         self._top = code.define("idx", code.text(combine([row_block], [tiling.rows])))
         self._left = code.define("idx", code.text(combine([column_block], [tiling.columns])))
-        stages, shared_bytes = self._stages(math.prod(counts) * self._batches * tiling.parts)
+        stages, lag, shared_bytes = self._stages(math.prod(counts) * self._batches * tiling.parts)
         sum_type = "i32" if dtypes.is_integer(operands.a_type) else "float"
         types = [storage_type(operands.a_type), storage_type(operands.b.buffer.dtype), sum_type]
-        code.line(f"using P = Product<{', '.join(types)}, {tiling.rows}, {tiling.columns}, {stages}>;")
+        code.line(f"using P = Product<{', '.join(types)}, {tiling.rows}, {tiling.columns}, {stages}, {lag}>;")
         code.line(f"DYNAMIC_SHARED(shared); {sum_type} sums[P::SUMS];")
         code.width = self._chunk
         self._write_copies()
@@ -145,7 +146,7 @@ class _Writer:
         result.flops = int(2 * self._batches * operands.rows * self._columns * self._inner)
         return result
 
-    def _stages(self, blocks: int) -> tuple[int, int]:
+    def _stages(self, blocks: int) -> tuple[int, int, int]:
         """As deep a pipeline as leaves room for other blocks, or for the next kernel, on the multiprocessor."""
         tiling, room = self._tiling, self._target.shared_bytes
         stage, tiles = (tiling.rows + tiling.columns) * _STAGE_BYTES, ceil_div(self._operands.tiles, tiling.parts)
@@ -154,8 +155,8 @@ class _Writer:
         if 3 * stage > room // 2:
             stages = min(4, room // stage)
         if not isinstance(tiles, Varying) and tiles <= stages:
-            return tiles + 1, tiles * stage
-        return stages, stages * stage
+            return tiles + 2, 1, tiles * stage  # nothing is reused
+        return stages, int(stages >= _LAGGING_STAGES and self._target.capability == 90), stages * stage
 
     def _clamped(self, start: str, offset: str, size: int, tile: int) -> tuple[str, str]:
         """A row or column that exists, and whether it is the one asked for."""

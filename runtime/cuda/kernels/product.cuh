@@ -5,9 +5,11 @@
 #pragma once
 #include "tiles.cuh"
 
-template <class A, class B, class Sum, int ROWS, int COLUMNS, int STAGES>
+// With LAG, the tensor cores still work on one stage while the next is made ready, so one stage fewer is loading.
+template <class A, class B, class Sum, int ROWS, int COLUMNS, int STAGES, int LAG>
 struct Product {
   static constexpr int THREADS = 2 * ROWS, SUMS = COLUMNS / 2, A_BYTES = ROWS * 128, STAGE_BYTES = (ROWS + COLUMNS) * 128;
+  static constexpr int AHEAD = STAGES - 1 - LAG;
 
   // A thread copies the same chunk of every (THREADS / 8)th row.
   static DEVICE int copied_row(int turn) { return threadIdx.x / 8 + turn * (THREADS / 8); }
@@ -27,28 +29,35 @@ struct Product {
     const u32 base = shared_address(shared);
     release_next_kernel();
     if (!B_IS_WEIGHT) await_previous_kernel();
-    _Pragma("unroll 1") for (int tile = 0; tile < STAGES - 1 && tile < count; ++tile)
+    _Pragma("unroll 1") for (int tile = 0; tile < AHEAD && tile < count; ++tile)
       copy_b(first + tile, shared + tile * STAGE_BYTES + A_BYTES);
     if (B_IS_WEIGHT) await_previous_kernel();
-    _Pragma("unroll 1") for (int tile = 0; tile < STAGES - 1; ++tile) {
+    _Pragma("unroll 1") for (int tile = 0; tile < AHEAD; ++tile) {
       if (tile < count) copy_a(first + tile, shared + tile * STAGE_BYTES);
       commit_copies();
     }
     LANES(SUMS) sums[lane] = 0;
-    int stage = 0, spare = STAGES - 1;
+#ifdef HAS_WARPGROUPS
+    LANES(SUMS) pin(sums[lane]);
+#endif
+    int stage = 0, spare = AHEAD;
     _Pragma("unroll 1") for (int tile = 0; tile < count; ++tile) {
-      await_copies<STAGES - 2>();
+      await_copies<AHEAD - 1>();
       prepare_a(first + tile, shared + stage * STAGE_BYTES);
       begin_stage<STEPS>(sums, base + stage * STAGE_BYTES, warpgroup_mma);
-      if (const int next = tile + STAGES - 1; next < count) {
+      if (const int next = tile + AHEAD; next < count) {
         copy_a(first + next, shared + spare * STAGE_BYTES);
         copy_b(first + next, shared + spare * STAGE_BYTES + A_BYTES);
       }
       commit_copies();
       end_stage<STEPS>(sums, base + stage * STAGE_BYTES);
-      spare = stage;
+      spare = spare + 1 == STAGES ? 0 : spare + 1;
       stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
+#ifdef HAS_WARPGROUPS
+    await_warpgroup_mma<0>();
+    LANES(SUMS) pin(sums[lane]);
+#endif
   }
 
 #ifdef HAS_WARPGROUPS
@@ -56,17 +65,13 @@ struct Product {
   static DEVICE void begin_stage(Sum (&sums)[SUMS], u32 stage, Multiply warpgroup_mma) {
     publish_tiles();
     const u64 a = tile_descriptor(stage + threadIdx.x / 128 * 64 * 128), b = tile_descriptor(stage + A_BYTES);
-    LANES(SUMS) pin(sums[lane]);
     begin_warpgroup_mma();
     UNROLL for (int step = 0; step < STEPS; ++step) warpgroup_mma(sums, a + 2 * step, b + 2 * step);
     commit_warpgroup_mma();
   }
 
   template <int STEPS>
-  static DEVICE void end_stage(Sum (&sums)[SUMS], u32) {
-    await_warpgroup_mma<0>();
-    LANES(SUMS) pin(sums[lane]);
-  }
+  static DEVICE void end_stage(Sum (&)[SUMS], u32) { await_warpgroup_mma<LAG>(); }
 
   // The blocks of a cluster each hold a part of the inner axis. Returns whether this warp got its rows' totals.
   template <int PARTS>

@@ -35,13 +35,13 @@ class Cublas:
         return handle
 
     def variants(self, call: MatmulCall, count: int, start: int) -> list[int]:
-        return list(range(self._problem(call).found))[start : start + count]
+        return list(range(self.problem(call).found))[start : start + count]
 
     def workspace(self, call: MatmulCall, variant: int) -> int:
-        return int(self._problem(call).algorithms[variant].workspace_size)
+        return int(self.problem(call).algorithms[variant].workspace_size)
 
     def bind(self, call: MatmulCall, variant: int, locate: Locate, workspace: int) -> Callable[[int], None]:
-        problem = self._problem(call)
+        problem = self.problem(call)
         a, b, out, residual, bias = (
             view and locate(view.buffer) + byte_offset(view)
             for view in (call.a, call.b, call.out, call.residual or call.out, call.bias)
@@ -61,8 +61,8 @@ class Cublas:
 
         return multiply
 
-    def _problem(self, call: MatmulCall) -> _Problem:
-        if (key := call.key()) not in self._problems:
+    def problem(self, call: MatmulCall) -> _Problem:
+        if (key := call.key) not in self._problems:
             self._problems[key] = _Problem(self._handle, call)
             if len(self._problems) > _REMEMBERED:
                 self._problems.popitem(last=False)

@@ -59,7 +59,7 @@ class Cudnn:
         self._problems: OrderedDict[Any, _Problem] = OrderedDict()
 
     def variants(self, call: ConvCall, count: int, start: int) -> list[int]:
-        problem, found = self._problem(call), []
+        problem, found = self.problem(call), []
         for variant in range(start, problem.count):
             if problem.build(variant):
                 found.append(variant)
@@ -68,12 +68,12 @@ class Cudnn:
         return found
 
     def workspace(self, call: ConvCall, variant: int) -> int:
-        problem = self._problem(call)
+        problem = self.problem(call)
         problem.build(variant)
         return int(problem.graph.get_workspace_size_plan_at_index(variant))
 
     def bind(self, call: ConvCall, variant: int, locate: Locate, workspace: int) -> Callable[[int], None]:
-        problem = self._problem(call)
+        problem = self.problem(call)
         addresses = [locate(view.buffer) + byte_offset(view) for view in call.views()]
         pointers = {tensor.get_uid(): address for tensor, address in zip(problem.tensors, addresses, strict=True)}
 
@@ -83,8 +83,8 @@ class Cudnn:
 
         return convolve
 
-    def _problem(self, call: ConvCall) -> _Problem:
-        if (key := call.key()) not in self._problems:
+    def problem(self, call: ConvCall) -> _Problem:
+        if (key := call.key) not in self._problems:
             self._problems[key] = _Problem(self._cudnn, self._handle, call)
             if len(self._problems) > _REMEMBERED:
                 self._problems.popitem(last=False)

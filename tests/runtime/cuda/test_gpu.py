@@ -1,18 +1,14 @@
 """What only a real GPU shows: streams, other libraries' arrays, memory and indices past 32 bits."""
 
 import numpy as np
-import onnx.parser
 import pytest
 
 from models import BUILDERS
 from onnx_opt import OnnxOptError, Session
 from tests.judge import assert_same, run_onnxruntime
+from tests.runtime.cuda.plans import parse
 
 pytestmark = pytest.mark.gpu
-
-
-def parse(text):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
 
 
 NEGATE = "g (float[N] x) => (float[N] y) { y = Neg(x) }"
@@ -74,6 +70,20 @@ def test_running_out_of_memory_leaves_the_session_usable():
     with pytest.raises(OnnxOptError, match="out of memory"):
         session.run(None, feed(400_000))
     assert session.run(None, feed(2))[0].tolist() == [[2, 2], [2, 2]]
+
+
+def test_a_spoiled_capture_is_made_again(cupy):
+    device, spoiled = Session(parse(NEGATE), device="cuda")._engine.device, []
+    x = cupy.ones(4, "uint8")
+
+    def clear():
+        if not spoiled:
+            spoiled.append(True)
+            cupy.cuda.runtime.deviceSynchronize()
+        x.data.memset_async(0, 4, cupy.cuda.get_current_stream())
+
+    device.capture([clear])()
+    assert x.tolist() == [0] * 4
 
 
 def test_tensors_past_32_bit_indices(cupy):

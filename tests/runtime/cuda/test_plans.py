@@ -102,7 +102,7 @@ def test_a_new_length_traces_few_of_the_layers(planner, monkeypatch):
     session.run(None, feed(21))
     _, first, second = plans_of(session)
     assert len(traced) < len(session._graph.nodes) / 3
-    assert len(first.stage.steps) == len(second.stage.steps)
+    assert len(first.replay.actions) == len(second.replay.actions)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 1e-2)])
