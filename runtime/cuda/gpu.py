@@ -24,6 +24,7 @@ from onnx_opt.runtime.cuda.eager import ARRAY_TYPES
 from onnx_opt.runtime.cuda.launches import FaultFlag, Kernel, Launch, LibraryCall, MatmulCall, Pointer, Target
 from onnx_opt.runtime.cuda.libraries.cublas import Cublas
 from onnx_opt.runtime.cuda.libraries.cudnn import Cudnn, installed_version
+from onnx_opt.runtime.cuda.libraries.loading import load_library
 from onnx_opt.runtime.cuda.trace.sizes import Sizes
 
 _OLDEST_CAPABILITY, _DEPENDENT_LAUNCH = 80, 90
@@ -88,6 +89,8 @@ class Gpu:
         self._fault[0] = 0
         self._staged: list[Array] = []
         self._thread = threading.local()
+        for name in ("nvrtc", "cublasLt"):
+            load_library(name)
         self._compiler, self._cublas = Compiler(capability), Cublas()
         self.identity = repr((found["name"], self._cublas.version, installed_version(), self._compiler.identity))
 

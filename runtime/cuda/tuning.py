@@ -35,7 +35,7 @@ class Tuner:
         if (choice := self._recorded(problem)) and choice[0] in ways:
             for launches in self._candidates(ways[choice[0]], start=choice[1]).values():
                 return launches
-        if self.exploring:
+        if self.exploring and not choice:
             trial = {
                 (label, variant): launches
                 for label, way in ways.items()

@@ -12,6 +12,8 @@ from onnx_opt.rewriter.errors import UnsupportedError
 from onnx_opt.rewriter.ir import dtypes
 
 LEFT_OUT = re.compile("expanded|bernoulli|random|training_dropout")  # the last three depend on a generator
+# onnx 1.24 corrected the expected values of these, to what its text and ONNX Runtime say.
+WRONG_BEFORE_1_24 = re.compile("resize_downsample_scales_.*_align_corners|maxunpool_export_with_output_shape")
 LEAST_TOLERANCES = {"bfloat16": (2**-6, 1e-2), "float16": (2**-9, 1e-3)}
 
 
@@ -36,6 +38,8 @@ def matches(got, want, case):
 def test_no_result_is_wrong_and_few_are_refused():
     with warnings.catch_warnings(action="ignore"):
         cases = [case for case in load_model_tests(kind="node") if not LEFT_OUT.search(case.name)]
+    if onnx.__version__.startswith("1.23."):
+        cases = [case for case in cases if not WRONG_BEFORE_1_24.search(case.name)]
     refused, wrong = [], []
     for case in cases:
         try:

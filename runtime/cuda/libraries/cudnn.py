@@ -13,11 +13,10 @@ from importlib import metadata
 from importlib.machinery import PathFinder
 from typing import Any
 
-from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
-
 from onnx_opt.rewriter.ir.dtypes import FLOAT32
 from onnx_opt.runtime.cuda.device import Locate, missing_library
 from onnx_opt.runtime.cuda.launches import ConvCall, alignment, byte_offset
+from onnx_opt.runtime.cuda.libraries.loading import load_library
 from onnx_opt.runtime.cuda.trace.expressions import Load
 from onnx_opt.runtime.cuda.trace.sizes import dense_strides
 
@@ -36,10 +35,7 @@ def installed_version() -> str:
 @functools.cache
 def _frontend() -> Any:
     """The frontend's compiled module alone. Its Python package would import PyTorch, which takes seconds."""
-    try:
-        library = ctypes.CDLL(load_nvidia_dynamic_lib("cudnn").abs_path)
-    except DynamicLibNotFoundError as error:
-        raise missing_library("cuDNN") from error
+    library = ctypes.CDLL(load_library("cudnn"))
     if _COMPILED not in sys.modules:
         package = importlib.util.find_spec("cudnn")
         spec = package and PathFinder.find_spec(_COMPILED, package.submodule_search_locations)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from models import BUILDERS
+from models.llama import SMALL, step_feed
 from onnx_opt import OnnxOptError, Session
 from tests.judge import assert_same, run_onnxruntime
 from tests.runtime.cuda.plans import parse
@@ -58,6 +59,29 @@ def test_a_bound_run_allocates_nothing_and_sees_new_inputs(cupy):
         bound.run()
     bound.synchronize()
     assert_same([y.get() for y in bound.outputs.values()], run_onnxruntime(example.model, feed), 1e-4)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_narrow_types_are_exchanged(precision):
+    session = Session(parse(NEGATE), device="cuda", precision=precision, keep_io_types=False)
+    feed = {"x": np.float32([1, -2.5])}
+    bound = session.bind(feed)
+    bound.run()
+    for y in (session.run(None, feed)[0], bound.outputs["y"].get(), session.run(None, bound.inputs)[0].get()):
+        assert (y.dtype.itemsize, y.astype("float32").tolist()) == (2, [-1, 2.5])
+
+
+def test_a_decoder_keeps_its_cache_on_the_gpu(cupy):
+    model = BUILDERS["llama"]().model
+    session, text = Session(model, device="cuda"), np.array([[5, 80, 17]])
+    tokens, cache = text, []
+    for _ in range(8):
+        feed = {name: cupy.asarray(x) for name, x in step_feed(SMALL, tokens, cache).items()}
+        logits, *cache = session.run(None, feed)
+        assert all(isinstance(part, cupy.ndarray) for part in cache)
+        tokens = logits[:, -1:].argmax(axis=-1).get()
+        text = np.concatenate([text, tokens], axis=1)
+    assert_same([part.get() for part in cache], run_onnxruntime(model, step_feed(SMALL, text[:, :-1]))[1:], 1e-4)
 
 
 def test_running_out_of_memory_leaves_the_session_usable():
