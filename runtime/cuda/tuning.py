@@ -30,9 +30,10 @@ class Tuner:
 
     def choose(self, problem: str, ways: Mapping[str, Way], last_resort: Way | None = None) -> list[Launch]:
         """The launches of the fastest way if that is known, and else of the first that applies."""
+        problem += repr(list(ways))  # a record holds only among the ways that were timed
         if problem in self._trials:
             return []
-        if (choice := self._recorded(problem)) and choice[0] in ways:
+        if choice := self._recorded(problem):
             for launches in self._candidates(ways[choice[0]], start=choice[1]).values():
                 return launches
         if self.exploring and not choice:

@@ -56,22 +56,26 @@ class Tiling:
     columns: int
     parts: int = 1
     """How many blocks of a cluster share the inner axis."""
+    crowded: bool = False
+    """Whether blocks wait for a multiprocessor, so that each should take less shared memory."""
 
 
-def tilings(operands: Operands, target: Target, *, for_any_size: bool) -> list[Tiling]:
-    """The few that a model of memory traffic ranks best."""
-    size = typical if for_any_size else int
-    batches, columns, rows = size(operands.b.shape[0]), size(operands.b.shape[1]), size(operands.rows)
-    return _best_tilings(batches, rows, columns, size(operands.tiles), target)
+def tilings(operands: Operands, target: Target) -> list[Tiling]:
+    """One that is the same for every feed, and then the few that a model of memory traffic ranks best for this one."""
+    sizes = (operands.b.shape[0], operands.rows, operands.b.shape[1], operands.tiles)
+    for_any, for_this = (_best_tilings(*map(size, sizes), target) for size in (typical, int))
+    return list(dict.fromkeys([for_any[0], *for_this]))
 
 
 @functools.lru_cache(1024)
 def _best_tilings(batches: int, rows: int, columns: int, tiles: int, target: Target) -> list[Tiling]:
+    def blocks(tiling: Tiling) -> int:
+        return batches * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns) * tiling.parts
+
     def cost(tiling: Tiling) -> float:
-        blocks = batches * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns) * tiling.parts
         loading = ceil_div(tiles, tiling.parts) * (tiling.rows + tiling.columns + 32)
         storing = tiling.rows * tiling.columns / 32 * (1 + (tiling.parts > 1)) + 300 * (tiling.parts > 1)
-        return ceil_div(blocks, target.multiprocessors) * (loading + storing)
+        return ceil_div(blocks(tiling), target.multiprocessors) * (loading + storing)
 
     hopper, whole = target.capability == 90, round_up(columns, _COLUMN_GROUP)
     widths = [w for w in (32, 64, 96, 128, 160, 192, 256) if w <= whole and (w & (w - 1) == 0 or whole % w == 0)]
@@ -80,7 +84,8 @@ def _best_tilings(batches: int, rows: int, columns: int, tiles: int, target: Tar
         for height, width, parts in itertools.product((64, 128), widths, (1, 2, 4, 8) if hopper else (1,))
         if (width <= 128 or (hopper and tiles > 2)) and (parts == 1 or (tiles >= 3 * parts and width <= 64))
     ]
-    return sorted(options, key=cost)[:_CANDIDATES]
+    best = sorted(options, key=cost)[:_CANDIDATES]
+    return [replace(tiling, crowded=blocks(tiling) > 2 * target.multiprocessors) for tiling in best]
 
 
 def kernel(
@@ -116,7 +121,7 @@ class _Writer:
         row_block, column_block = code.split(code.define("idx", "blockIdx.x"), counts[::flip])[::flip]
         self._top = code.define("idx", code.text(combine([row_block], [tiling.rows])))
         self._left = code.define("idx", code.text(combine([column_block], [tiling.columns])))
-        stages, lag, shared_bytes = self._stages(math.prod(counts) * self._batches * tiling.parts)
+        stages, lag, shared_bytes = self._stages()
         sum_type = "i32" if dtypes.is_integer(operands.a_type) else "float"
         types = [storage_type(operands.a_type), storage_type(operands.b.buffer.dtype), sum_type]
         code.line(f"using P = Product<{', '.join(types)}, {tiling.rows}, {tiling.columns}, {stages}, {lag}>;")
@@ -146,12 +151,11 @@ class _Writer:
         result.flops = int(2 * self._batches * operands.rows * self._columns * self._inner)
         return result
 
-    def _stages(self, blocks: int) -> tuple[int, int, int]:
+    def _stages(self) -> tuple[int, int, int]:
         """As deep a pipeline as leaves room for other blocks, or for the next kernel, on the multiprocessor."""
         tiling, room = self._tiling, self._target.shared_bytes
         stage, tiles = (tiling.rows + tiling.columns) * _STAGE_BYTES, ceil_div(self._operands.tiles, tiling.parts)
-        crowded = isinstance(blocks, Varying) or blocks > 2 * self._target.multiprocessors
-        stages = min(max((room // 2 - 1024) // stage, 3), 4 if crowded else 8, room // stage)
+        stages = min(max((room // 2 - 1024) // stage, 3), 4 if tiling.crowded else 8, room // stage)
         if 3 * stage > room // 2:
             stages = min(4, room // stage)
         if not isinstance(tiles, Varying) and tiles <= stages:

@@ -18,7 +18,7 @@ from onnx_opt.runtime.cuda.products.pending import Pending
 from onnx_opt.runtime.cuda.trace import movement
 from onnx_opt.runtime.cuda.trace.builder import Builder
 from onnx_opt.runtime.cuda.trace.expressions import Apply, Buffer, Expr, Load, Reduce, cast, signature
-from onnx_opt.runtime.cuda.trace.sizes import Varying, dense_strides
+from onnx_opt.runtime.cuda.trace.sizes import dense_strides
 from onnx_opt.runtime.cuda.trace.weights import repacked
 from onnx_opt.runtime.cuda.tuning import Way
 
@@ -59,8 +59,7 @@ class _Writer:
         product, context = self._product, self._builder.context
         own: dict[str, Way] = {}
         if product.on_tensor_cores:
-            varies = isinstance(product.rows * product.columns, Varying) and not context.tuner.exploring
-            tilings = tensor_cores.tilings(product.operands, context.target, for_any_size=varies)
+            tilings = tensor_cores.tilings(product.operands, context.target)
             own = {repr(tiling): functools.partial(self._by_own_kernel, tiling) for tiling in tilings}
             if product.operands.raw or product.operands.packed:
                 own |= {f"staged {t}": functools.partial(self._by_own_kernel, t, staged=True) for t in tilings[:1]}

@@ -37,6 +37,14 @@ def test_a_new_size_compiles_and_uploads_nothing_once_warm(name, precision, plan
         assert [planner.kernels[source].name for source in set(planner.kernels) - compiled] == [], size
 
 
+@pytest.mark.parametrize("rows", [9, 128, 8192])
+def test_a_dynamic_model_runs_what_tuning_found_fastest(rows, planner):
+    model, _ = build("float[N,768] x | float[768,3072] w | y = MatMul(x, w)")
+    session = Session(model, device="cuda", precision="fp16", keep_io_types=False)
+    session.run(None, {"x": np.ones((rows, 768), np.float16)})
+    assert launch_names(session) == ["product"]  # this device times our kernels faster; the default is the library
+
+
 @pytest.mark.parametrize("name", [name for name in BUILDERS if name != "ssd"])
 def test_a_model_of_each_family_is_one_stage(name, planner):
     model, feeds = BUILDERS[name]()
