@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -27,8 +26,7 @@ class Target:
     """The most shared memory that a block can have."""
 
 
-@dataclass(frozen=True)
-class Pointer:
+class Pointer(NamedTuple):
     buffer: Buffer
     offset: int
     """In bytes."""
@@ -64,8 +62,9 @@ class LibraryCall:
     activation: Activation = ""
     tf32: bool = False
 
-    def views(self) -> Iterator[Load]:
-        return (view for view in (self.a, self.b, self.bias, self.residual, self.out) if view is not None)
+    def views(self) -> list[Load]:
+        """The result's is the last."""
+        return [view for view in (self.a, self.b, self.bias, self.residual, self.out) if view is not None]
 
     @functools.cached_property
     def key(self) -> tuple[Any, ...]:
@@ -117,7 +116,7 @@ class LibraryLaunch:
 
     @property
     def reads(self) -> list[Buffer]:
-        return [view.buffer for view in self.call.views() if view is not self.call.out]
+        return [view.buffer for view in self.call.views()[:-1]]
 
     @property
     def writes(self) -> list[Buffer]:

@@ -13,14 +13,16 @@ from onnx_opt.runtime.cuda.device import Action, Device, Memory
 from onnx_opt.runtime.cuda.launches import Launch
 from onnx_opt.runtime.cuda.trace.expressions import Buffer
 
-_PACKED_AT_ONCE = 32
+_PACKED_AT_ONCE, _PACKED_ALONE = 32, 1 << 20
 _SMALL_ARENA, _MOST_BRANCHED_LAUNCHES, _WORTHWHILE = 64 << 20, 1000, 0.98
 
 
 def upload_weights(device: Device, launches: Iterable[Launch]) -> None:
     read = (buffer for launch in launches for buffer in launch.reads)
     missing = list(dict.fromkeys(buffer for buffer in read if buffer.contents and buffer.memory is None))
-    if not missing:
+    if sum(buffer.nbytes for buffer in missing) <= _PACKED_ALONE:  # as the tables for a new shape are
+        for buffer in missing:
+            buffer.memory = device.upload(_contents(buffer))
         return
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for start in range(0, len(missing), _PACKED_AT_ONCE):

@@ -178,6 +178,8 @@ class StageTracer:
         if any(tensor in self._blueprint.steering for tensor in node.outputs):
             return True
         sizes = [value.size for value in inputs if value is not None]
+        if node.is_op("Gather") and inputs[0].size:  # a few rows of a small table can be many elements
+            sizes.append(inputs[0].size // inputs[0].shape[node.attrs.get("axis", 0)] * inputs[1].size)
         return not node.is_op(*_GENERATORS) and max(sizes, default=0) <= HOST_ELEMENTS
 
     def _run_traced(self, call: Call, inputs: list[Value]) -> tuple[Value, ...]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from onnx_opt.runtime.cuda.launches import Kernel, Launch, Pointer
+from onnx_opt.runtime.cuda.launches import Kernel, Launch, LibraryLaunch, Pointer
 from onnx_opt.runtime.cuda.trace.expressions import Apply, Buffer, Expr, Gather, Iota, Load, Reduce, Scalar
+
+T = TypeVar("T")
 
 
 class Twins:
@@ -31,17 +33,24 @@ def launch_on(launch: Launch, ours: Mapping[Buffer, Buffer]) -> Launch:
     """The same work on other buffers."""
     if isinstance(launch, Kernel):
         return _kernel_on(launch, ours)
-    views: dict[str, Any] = {name: view_on(x, ours) for name, x in vars(launch.call).items() if isinstance(x, Load)}
-    return dataclasses.replace(launch, call=dataclasses.replace(launch.call, **views))
+    views = {name: view_on(x, ours) for name, x in vars(launch.call).items() if isinstance(x, Load)}
+    return LibraryLaunch(_altered(launch.call, key=launch.call.key, **views), launch.variant)
 
 
 def _kernel_on(kernel: Kernel, ours: Mapping[Buffer, Buffer]) -> Kernel:
-    return dataclasses.replace(
+    return _altered(
         kernel,
         arguments=[Pointer(ours[a.buffer], a.offset) if isinstance(a, Pointer) else a for a in kernel.arguments],
         reads=[ours[buffer] for buffer in kernel.reads],
         writes=[ours[buffer] for buffer in kernel.writes],
     )
+
+
+def _altered(original: T, **fields: object) -> T:
+    """Several times as fast as `dataclasses.replace`, which is felt in the time to plan a new shape."""
+    twin = object.__new__(type(original))
+    vars(twin).update(vars(original), **fields)
+    return twin
 
 
 class Form:

@@ -65,7 +65,7 @@ class Emitter(Source):
         if LANE not in guard and self._is_vector(view, position):
             if not value.endswith(f"[{LANE}]"):
                 value = self.variable(register_type(view.dtype), value, per_lane=True)
-            start = self.text(position._replace(lane=0))
+            start = self.text(position.first_lane())
             self.line(f"{condition}store({pointer}, {start}, {value.removesuffix(f'[{LANE}]')});")
         else:
             self.statement(f"{condition}{pointer}[{self.text(position)}] = {value};")
@@ -79,12 +79,12 @@ class Emitter(Source):
         if isinstance(expr, Load) and LANE not in guard:
             position = combine(point, expr.strides)
             if self._is_vector(expr, position):
-                return f"{self.pointer(expr)[0]} + ({self.text(position._replace(lane=0))})", guard or "true"
+                return f"{self.pointer(expr)[0]} + ({self.text(position.first_lane())})", guard or "true"
         raise NeedsMemoryError(expr)
 
     def within(self, index: Index, size: int) -> str:
         if index.is_vector(self.width) and divides(self.width, size):
-            index = index._replace(lane=0)  # the lanes are all inside or all outside
+            index = index.first_lane()  # the lanes are all inside or all outside
         return self.define("bool", f"uidx({self.text(index)}) < uidx({self.integer(size)})")
 
     def reduce_together(self, expr: Reduce, points: Sequence[Point], guard: str = "") -> list[str]:
@@ -126,8 +126,13 @@ class Emitter(Source):
         self.width = outer_width
 
     def _key(self, expr: Expr, point: Point, guard: str) -> tuple[object, ...]:
-        used = [index for axis, index in enumerate(point) if expr.axes >> axis & 1]
-        return expr, guard, any(index.lane for index in used) and self.width, *used
+        key: list[object] = [expr, guard, 0]
+        for axis, index in enumerate(point):
+            if expr.axes >> axis & 1:
+                key.append(index)
+                if index.lane:
+                    key[2] = self.width
+        return tuple(key)
 
     def _compute(self, expr: Expr, point: Point, guard: str) -> str:
         ctype = register_type(expr.dtype)
@@ -174,7 +179,7 @@ class Emitter(Source):
         if LANE in guard or not self._is_vector(view, position):
             element = f"{ctype}(element({pointer}, {self.text(position)}))"
             return self.define(ctype, f"{guard} ? {element} : {ctype}(0)" if guard else element)
-        arguments = f"{pointer}, {self.text(position._replace(lane=0))}, {guard or 'true'}"
+        arguments = f"{pointer}, {self.text(position.first_lane())}, {guard or 'true'}"
         key = (ctype, arguments, self.width)
         if key not in self.known:
             name = self.name()

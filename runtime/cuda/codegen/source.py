@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from onnx_opt.rewriter.ir.dtypes import DType
 from onnx_opt.runtime.cuda.codegen.scalars import register_dtype, storage_type
 from onnx_opt.runtime.cuda.launches import FaultFlag, Kernel, Pointer, touched_bytes
 from onnx_opt.runtime.cuda.trace.expressions import NIBBLES, Buffer, Load
-from onnx_opt.runtime.cuda.trace.sizes import Varying, divides
+from onnx_opt.runtime.cuda.trace.sizes import Varying, known_step
 
 LANE = "lane"
 """A thread handles a few neighbouring elements. A value whose text holds this word differs among them."""
@@ -46,8 +45,12 @@ class Index(NamedTuple):
 
     def is_vector(self, alignment: int) -> bool:
         """Whether the lanes are consecutive, from a multiple of `alignment`."""
-        steps = (coefficient for _, coefficient in self.terms)
-        return self.lane == 1 and not self._replace(lane=0).per_lane and divides(alignment, self.constant, *steps)
+        if self.lane != 1 or known_step(self.constant) % alignment:
+            return False
+        return not any(LANE in variable or known_step(step) % alignment for variable, step in self.terms)
+
+    def first_lane(self) -> Index:
+        return Index(self.terms, self.constant)
 
 
 def combine(indices: Sequence[Index], coefficients: Sequence[int], constant: int = 0) -> Index:
@@ -65,12 +68,14 @@ class Source:
     def __init__(self) -> None:
         self.width = 1
         """The number of lanes."""
-        self.known: ChainMap[Hashable, str] = ChainMap()
+        self.known: dict[Hashable, str] = {}
         """Values in scope, by what they compute."""
+        self._enclosing: list[dict[Hashable, str]] = []
         self._blocks: list[list[str]] = [[]]
         self._outermost: set[str] = set()
         self._serial = itertools.count()
         self._parameters: dict[Hashable, str] = {}
+        self._pointers: dict[tuple[Load, bool], tuple[str, int]] = {}
         self._declarations: list[str] = []
         self._arguments: list[Pointer | np.generic | FaultFlag] = []
         self._reads: dict[Buffer, int] = {}
@@ -115,18 +120,23 @@ class Source:
     @contextmanager
     def block(self, opening: str, closing: str = "}") -> Iterator[None]:
         self._blocks.append([])
-        self.known = self.known.new_child()
+        self._enclosing.append(self.known)
+        self.known = dict(self.known)
         yield
-        self.known, inner = self.known.parents, self._blocks.pop()
+        self.known, inner = self._enclosing.pop(), self._blocks.pop()
         self._blocks[-1] += [opening, *(f"  {text}" for text in inner), closing]
 
     @contextmanager
     def outermost(self) -> Iterator[None]:
         """Write ahead of the blocks that are open."""
-        blocks, known, width = self._blocks, self.known, self.width
-        self._blocks, self.known = blocks[:1], ChainMap(known.maps[-1])
+        blocks, enclosing, known, width = self._blocks, self._enclosing, self.known, self.width
+        top, *nested = *enclosing, known
+        self._blocks, self._enclosing, self.known, earlier = blocks[:1], [], top, len(top)
         yield
-        self._blocks, self.known, self.width = blocks, known, width
+        for scope in nested:
+            for key, name in itertools.islice(top.items(), earlier, None):
+                scope.setdefault(key, name)
+        self._blocks, self._enclosing, self.known, self.width = blocks, enclosing, known, width
 
     def integer(self, value: int) -> str:
         self.reach(abs(value))
@@ -177,6 +187,11 @@ class Source:
 
     def pointer(self, view: Load, *, written: bool = False) -> tuple[str, int]:
         """An argument that points at the view's start, and the elements that remain to be skipped."""
+        if (view, written) not in self._pointers:
+            self._pointers[view, written] = self._new_pointer(view, written)
+        return self._pointers[view, written]
+
+    def _new_pointer(self, view: Load, written: bool) -> tuple[str, int]:
         buffer = view.buffer
         self.reach(buffer.size)
         traffic = self._writes if written else self._reads

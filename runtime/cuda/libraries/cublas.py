@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -35,10 +36,11 @@ class Cublas:
         return handle
 
     def variants(self, call: MatmulCall, count: int, start: int) -> list[int]:
-        return list(range(self.problem(call).found))[start : start + count]
+        problem = self.problem(call)
+        return [variant for variant in range(start, start + count) if problem.algorithm(variant) is not None]
 
     def workspace(self, call: MatmulCall, variant: int) -> int:
-        return int(self.problem(call).algorithms[variant].workspace_size)
+        return int(self.problem(call).algorithm(variant).workspace_size)
 
     def bind(self, call: MatmulCall, variant: int, locate: Locate, workspace: int) -> Callable[[int], None]:
         problem = self.problem(call)
@@ -47,7 +49,7 @@ class Cublas:
             for view in (call.a, call.b, call.out, call.residual or call.out, call.bias)
         )
         factors = np.array([1, call.residual is not None], problem.scale_type)
-        algorithm = problem.algorithms[variant]
+        algorithm = problem.algorithm(variant)
         b_layout, a_layout, residual_layout, out_layout = problem.layouts
 
         def multiply(stream: int) -> None:
@@ -87,30 +89,38 @@ class _Problem:
         self.set("EPILOGUE", np.uint32(cublasLt.Epilogue[epilogue]))
         if call.bias:
             self.set("BIAS_POINTER", np.uint64(alignment(call.bias)))  # the heuristics look at its alignment
-        wishes: dict[str, np.generic] = {
+        self._handle, self._rankings = handle, dict[int, tuple[Any, int]]()
+        self._wishes: dict[str, np.generic] = {
             "MAX_WORKSPACE_BYTES": np.uint64(_LARGEST_WORKSPACE),
             "REDUCTION_SCHEME_MASK": np.uint32(_PRECISE_REDUCTIONS),
         }
         for name, view in zip("ABCD", operands, strict=True):
-            wishes[f"MIN_ALIGNMENT_{name}_BYTES"] = np.uint32(np.gcd(alignment(view), view.strides[0] * dtype.itemsize))
+            common = math.gcd(alignment(view), view.strides[0] * dtype.itemsize)
+            self._wishes[f"MIN_ALIGNMENT_{name}_BYTES"] = np.uint32(common)
+
+    def algorithm(self, variant: int) -> Any:
+        """By its rank in the heuristics, or None. They are asked for a whole list only when tuning needs one."""
+        count = _ALGORITHMS if variant else 1
+        if count not in self._rankings:
+            self._rankings[count] = self._ask_heuristics(count)
+        algorithms, found = self._rankings[count]
+        return algorithms[variant] if variant < found else None
+
+    def _ask_heuristics(self, count: int) -> tuple[Any, int]:
         preference, found = cublasLt.matmul_preference_create(), np.zeros(1, np.int32)
-        self.algorithms = cublasLt.MatmulHeuristicResult(_ALGORITHMS)
+        algorithms = cublasLt.MatmulHeuristicResult(_ALGORITHMS)
         try:
-            for name, value in wishes.items():
-                _set(
-                    cublasLt.matmul_preference_set_attribute,
-                    preference,
-                    cublasLt.MatmulPreferenceAttribute[name],
-                    value,
-                )
+            for name, value in self._wishes.items():
+                attribute = cublasLt.MatmulPreferenceAttribute[name]
+                _set(cublasLt.matmul_preference_set_attribute, preference, attribute, value)
             cublasLt.matmul_algo_get_heuristic(
-                handle, self.description, *self.layouts, preference, _ALGORITHMS, self.algorithms.ptr, found.ctypes.data
+                self._handle, self.description, *self.layouts, preference, count, algorithms.ptr, found.ctypes.data
             )
         except cublasLt.cuBLASLtError:
             found[0] = 0  # it has no kernel for this epilogue or alignment
         finally:
             cublasLt.matmul_preference_destroy(preference)
-        self.found = int(found[0])
+        return algorithms, int(found[0])
 
     def set(self, name: str, value: np.generic) -> None:
         _set(cublasLt.matmul_desc_set_attribute, self.description, cublasLt.MatmulDescAttribute[name], value)

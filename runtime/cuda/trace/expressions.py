@@ -96,13 +96,12 @@ class Expr:
         return ()
 
     def _inherit(self, children: Sequence[Expr]) -> None:
+        cost, depth, half, wide, heavy, pending = self.cost, 0, False, False, False, None
         for child in dict.fromkeys(children):
-            self.cost += child.cost
-            self.depth = max(self.depth, child.depth + 1)
-            self.half |= child.half
-            self.wide |= child.wide
-            self.heavy |= child.heavy
-            self.pending = self.pending or child.pending
+            cost, depth, pending = cost + child.cost, max(depth, child.depth + 1), pending or child.pending
+            half, wide, heavy = half or child.half, wide or child.wide, heavy or child.heavy
+        self.cost, self.depth, self.pending = cost, depth, pending
+        self.half, self.wide, self.heavy = half, wide, heavy
 
 
 class Scalar(Expr):

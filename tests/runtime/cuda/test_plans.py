@@ -74,6 +74,18 @@ def test_a_slice_of_a_weight_is_not_uploaded_for_each_length(planner, monkeypatc
     assert session.run(None, {"x": np.ones((33, 64), np.float32)})[0].shape == (33, 33)
 
 
+def test_rows_of_a_small_table_are_not_gathered_on_the_host(planner, monkeypatch):
+    model, _ = build(
+        "float[N,512] x | float[2,512] table, int64[1] zero = {0}, int64[24] kinds = {" + "0,1," * 11 + "1,0}"
+        "| n = Shape<end=1>(x) some = Slice(kinds, zero, n) rows = Gather(table, some) y = Add(x, rows)"
+    )
+    session, sizes, upload = Session(model, device="cuda"), [], planner.upload
+    session.run(None, {"x": np.ones((20, 512), np.float32)})
+    monkeypatch.setattr(planner, "upload", lambda data: sizes.append(data.nbytes) or upload(data))
+    session.run(None, {"x": np.ones((23, 512), np.float32)})
+    assert sizes == [23 * 4]  # the indices
+
+
 def test_a_shape_seen_before_reuses_its_plan(planner, monkeypatch):
     session = Session(parse(ROWS), device="cuda")
     feeds = [{"x": np.ones((rows, 8), np.float32)} for rows in (3, 5, 1)]
