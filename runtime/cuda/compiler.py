@@ -21,12 +21,13 @@ def headers() -> dict[str, str]:
 
 
 class Compiler:
-    def __init__(self, capability: int) -> None:
+    def __init__(self, capability: int, *, warpgroups: bool = True) -> None:
         from cuda.bindings import nvrtc
 
         self._nvrtc = nvrtc
         # Hopper's warpgroup instructions exist only for its own architecture, "90a".
-        self._options = [b"--std=c++17", f"--gpu-architecture=sm_{capability}{'a' * (capability == 90)}".encode()]
+        architecture = "90a" if capability == 90 and warpgroups else capability
+        self._options = [b"--std=c++17", f"--gpu-architecture=sm_{architecture}".encode()]
         facts = repr((self._call(nvrtc.nvrtcVersion), self._options, headers()))
         self.identity = hashlib.sha256(facts.encode()).hexdigest()
         self._cache = DiskCache("kernels", self.identity)

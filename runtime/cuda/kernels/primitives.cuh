@@ -106,7 +106,7 @@ DEFINE_MMA(u8, u8, i32, "m16n8k32.row.col.s32.u8.u8.s32", "+r")
 DEFINE_MMA(e4m3, e4m3, float, "m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f")
 #endif
 
-#if __CUDA_ARCH__ == 900
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define HAS_WARPGROUPS
 DEVICE void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void begin_warpgroup_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

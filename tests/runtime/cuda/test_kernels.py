@@ -1,11 +1,14 @@
 """Every way to compute each graph gives ONNX Runtime's result."""
 
+import dataclasses
 import functools
 
 import numpy as np
 import pytest
 
 from onnx_opt import Session
+from onnx_opt.runtime.cuda import engine
+from onnx_opt.runtime.cuda.compiler import Compiler
 from onnx_opt.runtime.cuda.tuning import Tuner
 from tests.judge import assert_same, run_onnxruntime
 from tests.runtime.cuda.graphs import OTHERS, PRODUCTS, build
@@ -65,3 +68,16 @@ def test_every_way_is_right(name, precision, gpu, monkeypatch):
             assert_close(results, expected, precision)
         except AssertionError as error:
             raise AssertionError(f"wrong by {ways}") from error
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_the_kernels_for_other_gpus_are_right_on_hopper(name, monkeypatch):
+    device = engine.open_device(0)
+    if device.target.capability != 90:
+        pytest.skip("this GPU runs those kernels in every test")
+    device.target = dataclasses.replace(device.target, capability=89, shared_bytes=99 << 10)
+    device._compiler = Compiler(90, warpgroups=False)
+    monkeypatch.setattr(engine, "open_device", lambda index: device)
+    monkeypatch.setattr("onnx_opt.runtime.cuda.gpu._functions", {})
+    test_every_way_is_right(name, "fp16", "cuda", monkeypatch)
