@@ -46,8 +46,11 @@ def _elements(node: Node, inputs: Sequence[Info | None], shape: list[int]) -> li
     if node.op in ("ReduceProd", "ReduceSum") and math.prod(shape) == 1:
         factors = values[0].ravel().tolist()
         return [dims.volume(factors) if node.op == "ReduceProd" else sum(factors)]
-    to_bool = node.op == "Cast" and node.attrs.get("to") == 9
-    formula = _is_nonzero if to_bool else _FORMULAS.get(node.op)
+    formula = _FORMULAS.get(node.op)
+    if node.op == "Cast" and node.attrs.get("to") == 9:
+        formula = _is_nonzero
+    elif node.op == "Mod" and node.attrs.get("fmod"):
+        formula = _truncated_remainder
     if formula is None:
         return None
     return list(map(formula, *(np.broadcast_to(value, shape).ravel().tolist() for value in values)))
@@ -68,7 +71,11 @@ def _quotient(a: Dim, b: Dim) -> Dim | None:
 
 
 def _remainder(a: Dim, b: Dim) -> Dim | None:
-    return a % b if b != 0 and dims.at_most(0, a) and dims.at_most(0, b) else None
+    return a % b if b != 0 and dims.at_most(0, b) else None
+
+
+def _truncated_remainder(a: Dim, b: Dim) -> Dim | None:
+    return _remainder(a, b) if dims.at_most(0, a) else None
 
 
 def _less(a: Dim, b: Dim) -> bool | None:

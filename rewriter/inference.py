@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -54,8 +54,15 @@ def refine(tensor: Variable, info: Info) -> None:
             user.stale = True
 
 
-def forget(graph: Graph) -> None:
-    """Drop all that was inferred, after an edit that changes what tensors mean, such as new input shapes."""
+def forget(graph: Graph, *, least_sizes: Mapping[dims.Atom, float] | None = None) -> None:
+    """Drop all that was inferred, after an edit that changes what tensors mean, such as new input shapes.
+
+    From then on, the inputs' sizes are taken to be at least `least_sizes`.
+    """
+    for tensor in graph.inputs:
+        if isinstance(tensor, Variable) and tensor.shape:
+            shape = tuple(dims.bounded_below(size, least_sizes or {}) for size in tensor.shape)
+            tensor.learn(Info(tensor.dtype, shape, tensor.value))
     for node in graph.walk():
         node.stale = True
         for tensor in (*node.outputs, *(tensor for body in node.subgraphs() for tensor in body.inputs)):

@@ -15,6 +15,7 @@ from onnx_opt.passes.simplify.reshapes import simplify_reshapes
 from onnx_opt.passes.simplify.scales import dequantize_integer_conv, fold_scales
 from onnx_opt.passes.simplify.sequences import remove_sequences
 from onnx_opt.passes.simplify.shape_values import simplify_shape_values
+from onnx_opt.passes.simplify.size_bounds import bound_input_sizes
 from onnx_opt.passes.simplify.slices import merge_slices_into_split, simplify_slices
 from onnx_opt.passes.simplify.transposes import merge_unit_transposes, simplify_transposes
 from onnx_opt.passes.simplify.weights import merge_duplicate_weights
@@ -22,6 +23,7 @@ from onnx_opt.rewriter import Pass
 
 CANONICALIZE: list[Pass] = [
     inline_functions,
+    bound_input_sizes,
     inline_constant_if,
     fold_constants,
     remove_sequences,

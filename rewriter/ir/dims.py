@@ -11,7 +11,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 Dim: TypeAlias = "int | Sym"
@@ -118,6 +118,12 @@ def named(name: str) -> Sym:
 def unknown(bounds: Bounds = (0, math.inf)) -> Sym:
     """A new size that is equal only to itself."""
     return Sym({(Atom(f"?{next(_serial)}", "unknown", bounds=bounds),): 1})
+
+
+def bounded_below(dim: Dim, least: Mapping[Atom, float]) -> Dim:
+    """An input's size with the lower bound that `least` gives it, or else zero. It still equals `dim`."""
+    atom = dim.atom if isinstance(dim, Sym) else None
+    return Sym({(replace(atom, bounds=(least.get(atom, 0), math.inf)),): 1}) if atom and not atom.args else dim
 
 
 def is_unknown(dim: Dim) -> bool:

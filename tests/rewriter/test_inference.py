@@ -28,6 +28,7 @@ def inferred(body, declared=""):
         ("y = ReduceProd(s)", [6 * B * N]),
         ("y = Cast<to=6>(s)", [B, N, 6]),
         ("t = Concat<axis=0>(s, rest)  c = Equal(t, rest)  y = Where(c, two, t)", [B, N, 6, 2]),
+        ("t = Neg(s)  y = Mod(t, two)", [-B % 2, -N % 2, 0]),
         ("y = Max(s, two)", [dims.maximum(B, 2), dims.maximum(N, 2), 6]),
     ],
 )
@@ -35,7 +36,10 @@ def test_sizes_flow_through_integer_tensors(body, elements):
     assert inferred(body).outputs[0].info.elements == elements
 
 
-@pytest.mark.parametrize("body", ["y = Mul(s, huge)", "t = Sub(s, two)  y = Div(t, two)", "y = Add(s, k)"])
+@pytest.mark.parametrize(
+    "body",
+    ["y = Mul(s, huge)", "t = Sub(s, two)  y = Div(t, two)", "y = Add(s, k)", "t = Neg(s)  y = Mod<fmod=1>(t, two)"],
+)
 def test_arithmetic_that_may_wrap_or_truncate_gives_an_unknown(body):
     assert dims.is_unknown(inferred(body).outputs[0].info.elements[0])
 
