@@ -126,11 +126,6 @@ def bounded_below(dim: Dim, least: Mapping[Atom, float]) -> Dim:
     return Sym({(replace(atom, bounds=(least.get(atom, 0), math.inf)),): 1}) if atom and not atom.args else dim
 
 
-def is_unknown(dim: Dim) -> bool:
-    """Whether nothing is known of this size but its identity."""
-    return isinstance(dim, Sym) and (atom := dim.atom) is not None and atom.kind == "unknown"
-
-
 def vagueness(dim: Dim) -> tuple[int, int]:
     """Orders expressions for one size, the most telling first: older unknowns tie more tensors together."""
     text = repr(dim) if isinstance(dim, Sym) else ""

@@ -41,7 +41,7 @@ def test_sizes_flow_through_integer_tensors(body, elements):
     ["y = Mul(s, huge)", "t = Sub(s, two)  y = Div(t, two)", "y = Add(s, k)", "t = Neg(s)  y = Mod<fmod=1>(t, two)"],
 )
 def test_arithmetic_that_may_wrap_or_truncate_gives_an_unknown(body):
-    assert dims.is_unknown(inferred(body).outputs[0].info.elements[0])
+    assert inferred(body).outputs[0].info.elements[0].atom.kind == "unknown"
 
 
 def test_an_undecided_comparison_has_no_value():
