@@ -105,3 +105,10 @@ def test_tree_regressor(aggregate):
 def test_tree_classifier(classes, scored, weights, attributes):
     trees = forest("class", scored, weights)
     agree("TreeEnsembleClassifier", SAMPLES, classlabels_int64s=range(classes), outputs=2, **attributes, **trees, **ML)
+
+
+def test_a_class_without_votes_scores_zero():
+    trees = forest("class", 2, -abs(floats(24)))
+    labels, scores = run("TreeEnsembleClassifier", SAMPLES, classlabels_int64s=[5, 6, 7], outputs=2, **trees, **ML)
+    assert (labels == 7).all()
+    assert (scores[:, 2] == 0).all()
