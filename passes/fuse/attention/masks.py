@@ -16,7 +16,7 @@ import numpy as np
 from onnx_opt.passes.fuse.attention.formulas import Formula
 from onnx_opt.passes.fuse.attention.mask_values import above_lowest, narrowed
 from onnx_opt.passes.fuse.attention.positions import Positions, uniform_value
-from onnx_opt.passes.fuse.attention.reading import MaskStep, as_batch_and_heads
+from onnx_opt.passes.fuse.attention.reading import MaskStep, as_batch_and_heads, spread_over_batch
 from onnx_opt.passes.fuse.matching import MismatchError, refuse
 from onnx_opt.passes.fuse.sizes import OPSET, Sizes
 from onnx_opt.passes.simplify.forms import producer
@@ -213,7 +213,10 @@ class Mask:
         if self._rw.options.for_runtime:
             tensor = narrowed(self._rw, tensor)
         shape = tensor.info.dims
-        leading = as_batch_and_heads(shape[:-2], step.leading, self._geometry.batch, self._geometry.heads)
-        if len(shape) <= 4 and (1, 1, *shape[:-2])[-2:] == leading:
+        own = spread_over_batch(shape, step.leading, self._geometry.heads)
+        if own != shape[:-2]:
+            tensor = sizes.expand(tensor, (*own, 1, 1))
+        leading = as_batch_and_heads(own, step.leading, self._geometry.batch, self._geometry.heads)
+        if len(own) <= 2 and (1, 1, *own)[-2:] == leading:
             return tensor
         return sizes.reshape(tensor, (*leading, *shape[-2:]))

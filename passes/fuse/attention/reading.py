@@ -252,6 +252,13 @@ def _operand(tensor: Tensor, order: Order, batch: Dim, heads: int, leading: Shap
     return Operand(tensor, tuple((*own, *shape[-2:])[axis] for axis in order), order)
 
 
+def spread_over_batch(shape: Shape, leading: Shape, heads: Dim) -> Shape:
+    """A mask's leading axes. One that varies along part of the batch, as Swin's does by window, takes all of it."""
+    own = shape[:-2]
+    is_partial = len(leading) > 2 and leading[-1] == heads and len(own) <= len(leading) and dims.volume(own[:-1]) != 1
+    return (*leading[:-1], own[-1]) if is_partial else own
+
+
 def as_batch_and_heads(own: Shape, leading: Shape, batch: Dim, heads: Dim) -> Shape:
     """The two leading axes of a tensor whose own ones broadcast with the scores' `leading`."""
     if len(own) > len(leading):

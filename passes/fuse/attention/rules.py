@@ -15,6 +15,7 @@ from onnx_opt.passes.fuse.attention.reading import (
     find_softmax,
     read_node,
     read_spelled_out,
+    spread_over_batch,
 )
 from onnx_opt.passes.fuse.heads import Heads, unpack
 from onnx_opt.passes.fuse.matching import declining, fused_type, refuse
@@ -138,7 +139,8 @@ def _geometry(attention: Attention, operands: Operands) -> Geometry:
     for step in attention.steps:
         if (shape := step.tensor.shape) is None:
             refuse("the rank of the mask is unknown")
-        own_batch, own_heads = as_batch_and_heads(shape[:-2], step.leading, batch, heads)
+        own = spread_over_batch(shape, step.leading, heads)
+        own_batch, own_heads = as_batch_and_heads(own, step.leading, batch, heads)
         if len(shape) > 1 and dims.broadcast(shape[-2], queries) != queries:
             refuse("the mask may have more rows than there are queries")
         if dims.broadcast(own_heads, heads) != heads or (heads == 1 and own_heads != 1):

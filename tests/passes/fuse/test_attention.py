@@ -107,6 +107,34 @@ def test_operands_that_broadcast_over_the_batch():
     assert counts(model)["Attention"] == 1
 
 
+@pytest.mark.parametrize("dtype", [np.float32, bool])
+@pytest.mark.parametrize("axes", [(1, 2, 1), (2, 1), ("B", 1, 1), ("B", 1, HEADS), (1, 2, HEADS), ("B", 2, 1)])
+def test_a_mask_for_each_window(axes, dtype):
+    m = Builder()
+    q, k, v = (split(m.input(name, "B", 6, HEADS * SIZE).reshape(-1, 3, HEADS * SIZE)) for name in "qkv")
+    scores = (q @ k.transpose(0, 1, 3, 2) + m.weight(HEADS, 3, 3)).reshape(-1, 2, HEADS, 3, 3)
+    mask = m.input("mask", *axes, 3, 3, dtype=dtype)
+    scores = m.Where(mask, scores, LOWEST) if dtype is bool else scores + mask
+    model = optimized(m, merge(m.Softmax(scores.reshape(-1, HEADS, 3, 3)) @ v))
+    assert only(model, "Attention").attrs["q_num_heads"] == HEADS
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_broadcasts_over_several_batch_axes(seed):
+    m, choose = Builder(seed=seed), random.Random(seed)
+    leading = choose.choice([("B", 2, 2), (2, "B", 3), ("B", "T", 2), ("B", 2, 3, 2), (2, 2, 2), ("B", 2, 1)])
+
+    def some_axes():
+        return [choose.choice([1, size]) for size in leading][choose.randrange(2) :]
+
+    shared = choose.choice([leading, leading, some_axes()])
+    scores = m.input("q", *leading, "S", 4) @ m.input("k", *shared, 4, "P")
+    for index in range(choose.randrange(1, 3)):
+        scores += m.input(f"m{index}", *some_axes(), choose.choice([1, "S"]), "P")
+    model = optimized(m, m.Softmax(scores) @ m.input("v", *shared, "P", 4), passes=["fuse-attention"])
+    assert counts(model)["Attention"] == 1 or shared is not leading
+
+
 @pytest.mark.parametrize("heads", [1, 2])
 def test_grouped_heads_and_cache(heads):
     m = Builder()
