@@ -22,6 +22,9 @@ from onnx_opt.runtime.cuda.trace.expressions import HALVES, Apply, Expr, Gather,
 from onnx_opt.runtime.cuda.trace.sizes import Sizes, ceil_div, dense_strides, divides, round_up
 from onnx_opt.runtime.cuda.trace.weights import repacked
 
+# cuDNN 9.19 takes small groups together, up to this many filters, and reads past the last group's.
+_FILTERS_READ_TOGETHER = 64
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -125,11 +128,12 @@ def _planned(
             image = matmul.aligned(builder, x, x_type)
         else:
             image = x if isinstance(x, Load) and _is_dense(x, x_type) else builder.copy(x, x_type)
+        stored = (round_up(filters, _FILTERS_READ_TOGETHER) if groups > 1 else filters, *w.shape[1:-1], channels)
         if isinstance(w, Load) and is_weight:
-            weights = repacked(w, "filters", w_type, (*w.shape[:-1], channels), lambda values: values)
+            weights = repacked(w, "filters", w_type, stored, lambda values: values)
         else:
-            longer = movement.padded_axis(operations.movable(builder, w), len(w.shape) - 1, channels)
-            weights = builder.copy(longer, w_type)
+            weights = builder.copy(movement.padded(operations.movable(builder, w), [0] * len(stored), stored), w_type)
+        weights = movement.narrow(weights, 0, 0, filters)
     channels, rank, batch = weights.shape[-1], len(geometry.kernel), image.shape[0]
     shape = (groups, batch, *geometry.output, *geometry.kernel, channels)
     sources = [
