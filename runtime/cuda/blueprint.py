@@ -53,6 +53,7 @@ class Blueprint:
             self.fused.update(fusion.fused_tensors(branch), handed_on)
         self.slots = fusion.concat_slots(graph)
         nodes = list(_in_order(self.calls))
+        self.masks = {node.input(3) for node in nodes if node.is_op("Attention")}
         self.steering = fusion.steering_tensors(nodes)
         self.keyed = fusion.keyed_tensors(nodes, self.steering)
         """Those that a stage takes by value."""

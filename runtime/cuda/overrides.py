@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT32, from_onnx
-from onnx_opt.rewriter.ops import activations, convolutions, pooling, quantization, transposed
+from onnx_opt.rewriter.ops import activations, convolutions, normalization, pooling, quantization, transposed
 from onnx_opt.rewriter.ops.casts import as_type, widened
 from onnx_opt.rewriter.ops.reductions import extreme
 from onnx_opt.rewriter.ops.registry import Value
@@ -17,7 +17,7 @@ from onnx_opt.rewriter.ops.windows import Windows
 from onnx_opt.runtime.cuda.products import quantized, windows
 from onnx_opt.runtime.cuda.trace import operations
 from onnx_opt.runtime.cuda.trace.arrays import Traced
-from onnx_opt.runtime.cuda.trace.expressions import Expr, Load, Scalar, UntraceableError
+from onnx_opt.runtime.cuda.trace.expressions import Apply, Expr, Load, Scalar, UntraceableError
 from onnx_opt.runtime.cuda.trace.namespace import Tracer
 from onnx_opt.runtime.cuda.trace.sizes import ceil_div
 from onnx_opt.runtime.cuda.trace.weights import on_host
@@ -72,6 +72,19 @@ def _gelu(xp: Tracer, x: Value, *, approximate: str = "none") -> Value:
     return xp.unary("gelu_tanh" if approximate == "tanh" else "gelu", x)
 
 
+def _normalizing(definition: Callable[..., Value]) -> Callable[..., Value]:
+    """However large its input may be, the result is of the size of its weights, and so can be stored in 16 bits."""
+
+    def normalize(xp: Tracer, x: Value, *weights: Value, **attributes: Any) -> Value:
+        results = definition(xp, x, *weights, **attributes)
+        y = results[0] if isinstance(results, tuple) else results
+        if isinstance(y.expr, Apply):
+            y.expr.wide = any(xp.lift(weight).wide for weight in weights if weight is not None)
+        return results
+
+    return normalize
+
+
 def _dequantize(xp: Tracer, x: Value, scale: Value, zero: Value = None, **attributes: int) -> Value:
     """One function, which products recognize."""
     if x.dtype.itemsize > 1:
@@ -101,5 +114,7 @@ OVERRIDES: dict[str, Callable[..., Value]] = {
     "ConvTranspose": _conv_transpose,
     "DequantizeLinear": _dequantize,
     "Gelu": _gelu,
+    "LayerNormalization": _normalizing(normalization.layer_normalization),
     "MaxPool": _max_pool,
+    "RMSNormalization": _normalizing(normalization.rms_normalization),
 }

@@ -19,6 +19,7 @@ from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.blueprint import DEFAULT, Blueprint, Call
 from onnx_opt.runtime.cuda.joins import Joins
 from onnx_opt.runtime.cuda.layers import Layer, Repeater, name_of
+from onnx_opt.runtime.cuda.products import attention
 from onnx_opt.runtime.cuda.trace import movement, operations
 from onnx_opt.runtime.cuda.trace.arrays import Traced
 from onnx_opt.runtime.cuda.trace.builder import Builder, Context, Step, pending_view
@@ -219,6 +220,8 @@ class StageTracer:
             expr = self._result(tensor, expr)
         elif (shared or expr.heavy) and (place := self._joins.place(tensor, expr)):
             expr = place
+        elif shared and tensor in self._blueprint.masks:
+            expr = attention.quick_to_read(self._builder, expr)
         elif shared:
             expr = self._builder.realize(expr)
         if not isinstance(expr, Load) or expr.pending:

@@ -15,11 +15,12 @@ from onnx_opt.runtime.cuda.launches import Kernel, LibraryCall
 from onnx_opt.runtime.cuda.products import matmul
 from onnx_opt.runtime.cuda.products.pending import Pending
 from onnx_opt.runtime.cuda.trace import movement, operations
-from onnx_opt.runtime.cuda.trace.builder import Builder
+from onnx_opt.runtime.cuda.trace.builder import Builder, pending_view
 from onnx_opt.runtime.cuda.trace.expressions import HALVES, Apply, Expr, Iota, Load, Scalar, cast, signature, walk
 from onnx_opt.runtime.cuda.trace.sizes import Sizes, divides
 
 _LARGEST_HEAD = 256
+_HEADS_AND_QUERIES = 0b110
 
 
 @dataclass(kw_only=True)
@@ -74,17 +75,32 @@ def _score(
             pending[:0] = mask.operands
         elif past is None and (reach := _causal_reach(movement.broadcast(mask, shape))) is not None:
             past = reach
-        elif mask.dtype == BOOL:
-            score = Apply("where", FLOAT32, _quick_to_read(builder, mask, shape), score, number(-math.inf))
         else:
-            score = Apply("add", FLOAT32, score, cast(_quick_to_read(builder, mask, shape), FLOAT32))
+            mask = movement.broadcast(quick_to_read(builder, mask), shape)
+            if mask.dtype == BOOL:
+                score = Apply("where", FLOAT32, mask, score, number(-math.inf))
+            else:
+                score = Apply("add", FLOAT32, score, cast(mask, FLOAT32))
     return score, past
 
 
-def _quick_to_read(builder: Builder, mask: Expr, shape: Sizes) -> Expr:
-    """Every score reads the mask, so one that is computed from memory is computed once."""
-    from_positions = not any(isinstance(part, Load) for part in walk(mask))
-    return movement.broadcast(operations.movable(builder, mask, operations.CHEAP if from_positions else 1), shape)
+def quick_to_read(builder: Builder, mask: Expr) -> Expr:
+    """Every score reads the mask, so one that is computed from memory is stored, with its keys side by side.
+
+    A bias for each head and a mask for each batch entry are far smaller than their sum, and so are stored apart.
+    """
+    mask = movement.resolved(mask)
+    by_head = len(mask.shape) == 4 and mask.axes & _HEADS_AND_QUERIES == _HEADS_AND_QUERIES
+    if isinstance(mask, Apply) and by_head and all(operand.axes != mask.axes for operand in mask.operands):
+        return Apply(mask.function, mask.dtype, *(quick_to_read(builder, operand) for operand in mask.operands))
+    if pending_view(mask):
+        mask = builder.realize(mask)
+    if isinstance(mask, Load):
+        return mask if mask.strides[-1:] in ((), (0,), (1,)) else builder.compact_copy(mask, row_major=True)
+    if operations.is_cheap(mask) and not any(isinstance(part, Load) for part in walk(mask)):
+        return mask
+    mask.stored = builder.compact_copy(mask, row_major=True)
+    return mask.stored
 
 
 def _causal_reach(mask: Expr) -> int | None:

@@ -78,13 +78,15 @@ class Builder:
             buffer = Buffer(self.storage_type(found), product.buffer.size, wide=found.wide, owns_gaps=True)
             expr.stored = self._written(found, Load(buffer, found.dtype, found.shape, product.strides))
             return expr.stored
-        compact: Sizes = tuple(
-            size if found.axes >> axis & 1 else min(size, 1) for axis, size in enumerate(found.shape)
-        )
-        part = found if compact == found.shape else movement.remap(found, compact, movement.identity(len(compact)))
-        out = self.copy(part, self.storage_type(found), movement.memory_order(part))
-        expr.stored = out.moved(found.shape, out.strides, 0)
+        expr.stored = self.compact_copy(found)
         return expr.stored
+
+    def compact_copy(self, expr: Expr, *, row_major: bool = False) -> Load:
+        """A copy that stores nothing along the axes that `expr` is broadcast over."""
+        compact: Sizes = tuple(size if expr.axes >> axis & 1 else min(size, 1) for axis, size in enumerate(expr.shape))
+        part = expr if compact == expr.shape else movement.remap(expr, compact, movement.identity(len(compact)))
+        out = self.copy(part, self.storage_type(expr), None if row_major else movement.memory_order(part))
+        return out.moved(expr.shape, out.strides, 0)
 
     def write(self, expr: Expr, out: Load) -> None:
         if not out.size:

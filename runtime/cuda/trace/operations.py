@@ -43,6 +43,9 @@ def is_cheap(expr: Expr) -> bool:
 def movable(builder: Builder, expr: Expr, cost: int = _REPEATABLE) -> Expr:
     """`expr` in a form whose elements can be read in any order, and more than once."""
     expr = movement.resolved(expr)
+    if isinstance(expr, Apply) and pending_view(expr) and _is_magnitude(expr):
+        # A normalization reads the operand again, which must not compute the product twice.
+        expr = Apply(expr.function, expr.dtype, *map(builder.realize, expr.operands))
     return builder.realize(expr) if expr.heavy or expr.cost > cost else expr
 
 
@@ -176,6 +179,10 @@ def numpy_types(function: str, *operands: Any) -> tuple[DType, DType]:
     samples = [np.ones(1, each) if isinstance(each, np.dtype) else each(1) for each in operands]
     result = getattr(np, function)(*samples).dtype
     return (np.add(samples[0], samples[-1]).dtype if result == BOOL else result), result
+
+
+def _is_magnitude(expr: Apply) -> bool:
+    return expr.function == "absolute" or (expr.function == "multiply" and expr.operands[0] is expr.operands[1])
 
 
 def _is_row_statistic(expr: Expr) -> bool:

@@ -31,6 +31,7 @@ PRODUCTS = {
     "y = Conv<group=12>(u, d)",
     "matmul-twice": "float[16,16] x | float[16,16] w, float[16,16] v"
     "| a = MatMul(x, w) b = MatMul(x, v) s = Sigmoid(a) t = Mul(a, s) y = Mul(t, b)",
+    "matmul-rms-norm": "float[9,32] x | float[32,64] w, float[64] g | t = MatMul(x, w) y = RMSNormalization(t, g)",
     "matmul-integer": "uint8[2,33,50] x | int8[50,20] w, uint8 z = {3}, int8[20] v | y = MatMulInteger(x, w, z, v)",
     "matmul-integer-batched": "int8[2,9,48] x, uint8[2,48,40] k | | y = MatMulInteger(x, k)",
     "conv": "float[2,16,9,9] x | float[24,16,3,3] w, float[24] b | t = Conv<pads=[1,1,1,1]>(x, w, b) y = Relu(t)",
@@ -43,6 +44,8 @@ PRODUCTS = {
     "| y = Conv<pads=[0,2,1,0], strides=[2,1], dilations=[1,2]>(x, w)",
     "conv-grouped": "float[2,16,6,6] x | float[32,8,3,3] w, float[32] b | y = Conv<group=2, pads=[1,1,1,1]>(x, w, b)",
     "conv-thin-groups": "float[1,12,6,6] x | float[12,4,3,3] w | y = Conv<group=3>(x, w)",
+    "conv-thin-groups-fed": "float[1,20,6,6] x, float[20,4,3,3] w | float[20] b"
+    "| t = Conv<group=5>(x, w, b) y = Relu(t)",
     "conv-1d": 'float[2,8,30] x | float[16,8,3] w, float[16] b | t = Conv<auto_pad="SAME_UPPER">(x, w, b) y = Gelu(t)',
     "conv-3d": "float[1,8,4,5,6] x | float[8,8,2,3,3] w | y = Conv<pads=[1,1,1,0,1,1]>(x, w)",
     "conv-fed-weights": "float[1,6,7,7] x, float[10,6,3,3] w | | y = Conv(x, w)",
@@ -75,6 +78,9 @@ PRODUCTS = {
     "| y = Attention<q_num_heads=2, kv_num_heads=2>(q, k, v, m)",
     "attention-causal": "float[1,4,150,64] q, float[1,2,150,64] k, float[1,2,150,32] v |"
     "| y = Attention<is_causal=1>(q, k, v)",
+    "attention-bias": "float[3,2,70,16] q, float[3,2,70,16] k, float[1,70,70,2] b, bool[3,1,1,70] m | float f = {-3e38}"
+    "| e = Tanh(b) t = Transpose<perm=[0,3,1,2]>(e) s = Where(m, t, f)"
+    "a = Attention(q, k, k, s) y = Attention(a, k, q, s)",
     "attention-cache": "float[1,2,3,16] q, float[1,1,3,16] k, float[1,1,3,16] v, float[3,69] m, float[1,1,66,16] pk,"
     "float[1,1,66,16] pv | | y, nk, nv = Attention<is_causal=1, softcap=2.0>(q, k, v, m, pk, pv)",
 }
