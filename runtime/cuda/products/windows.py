@@ -22,9 +22,6 @@ from onnx_opt.runtime.cuda.trace.expressions import HALVES, Apply, Expr, Gather,
 from onnx_opt.runtime.cuda.trace.sizes import Sizes, ceil_div, dense_strides, divides, round_up
 from onnx_opt.runtime.cuda.trace.weights import repacked
 
-# cuDNN 9.19 takes small groups together, up to this many filters, and reads past the last group's.
-_FILTERS_READ_TOGETHER = 64
-
 
 @dataclass(frozen=True)
 class Geometry:
@@ -128,12 +125,11 @@ def _planned(
             image = matmul.aligned(builder, x, x_type)
         else:
             image = x if isinstance(x, Load) and _is_dense(x, x_type) else builder.copy(x, x_type)
-        stored = (round_up(filters, _FILTERS_READ_TOGETHER) if groups > 1 else filters, *w.shape[1:-1], channels)
         if isinstance(w, Load) and is_weight:
-            weights = repacked(w, "filters", w_type, stored, lambda values: values)
+            weights = repacked(w, "filters", w_type, (*w.shape[:-1], channels), lambda values: values)
         else:
-            weights = builder.copy(movement.padded(operations.movable(builder, w), [0] * len(stored), stored), w_type)
-        weights = movement.narrow(weights, 0, 0, filters)
+            longer = movement.padded_axis(operations.movable(builder, w), len(w.shape) - 1, channels)
+            weights = builder.copy(longer, w_type)
     channels, rank, batch = weights.shape[-1], len(geometry.kernel), image.shape[0]
     shape = (groups, batch, *geometry.output, *geometry.kernel, channels)
     sources = [
@@ -171,6 +167,8 @@ def _planned(
             after=geometry.after(first.shape[1:-1]),
         )
 
+    # cuDNN 9.19 takes 16-bit groups of four channels in pairs, and reads past the weights of an odd one.
+    overruns = x_type in HALVES and channels == 4 and groups % 2 == 1 and groups > 1
     overlapping = math.prod(geometry.kernel) > math.prod(geometry.strides)
     return Product(
         operands=Operands(unfolded, matrix, rank + 1, x_type, grouped=True, overlapping=overlapping),
@@ -179,7 +177,7 @@ def _planned(
         pitch=filters,
         sum_type=x_type if dtypes.is_float(dtype) else dtype,
         on_tensor_cores=on_tensor_cores,
-        library=library if x_type in (*HALVES, FLOAT32) and rank <= 3 else None,
+        library=library if x_type in (*HALVES, FLOAT32) and rank <= 3 and not overruns else None,
         first=image if _is_dense(image, x_type) else Apply("cast", image.dtype, image),
         is_quantized=x_type.itemsize == 1,
         library_first=False,

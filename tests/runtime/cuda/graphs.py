@@ -44,8 +44,8 @@ PRODUCTS = {
     "| y = Conv<pads=[0,2,1,0], strides=[2,1], dilations=[1,2]>(x, w)",
     "conv-grouped": "float[2,16,6,6] x | float[32,8,3,3] w, float[32] b | y = Conv<group=2, pads=[1,1,1,1]>(x, w, b)",
     "conv-thin-groups": "float[1,12,6,6] x | float[12,4,3,3] w | y = Conv<group=3>(x, w)",
-    "conv-thin-groups-fed": "float[1,20,6,6] x, float[20,4,3,3] w | float[20] b"
-    "| t = Conv<group=5>(x, w, b) y = Relu(t)",
+    "conv-thin-groups-fed": "float[1,24,6,6] x, float[24,4,3,3] w | float[24] b"
+    "| t = Conv<group=6>(x, w, b) y = Relu(t)",
     "conv-1d": 'float[2,8,30] x | float[16,8,3] w, float[16] b | t = Conv<auto_pad="SAME_UPPER">(x, w, b) y = Gelu(t)',
     "conv-3d": "float[1,8,4,5,6] x | float[8,8,2,3,3] w | y = Conv<pads=[1,1,1,0,1,1]>(x, w)",
     "conv-fed-weights": "float[1,6,7,7] x, float[10,6,3,3] w | | y = Conv(x, w)",

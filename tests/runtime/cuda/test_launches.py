@@ -50,10 +50,10 @@ def test_layers_share_a_mask_that_is_computed(planner):
     assert [launch.name for launch in found[:3]] == ["pointwise", "attention", "attention"]
 
 
-@pytest.mark.parametrize("name", ["conv-thin-groups", "conv-thin-groups-fed"])
-def test_cudnn_may_read_past_the_last_group(name, planner):
-    (filters,) = (launch.call.b for launch in launches(PRODUCTS[name]) if launch.name.startswith("cudnn"))
-    assert filters.buffer.size == 64 * 4 * 3 * 3
+@pytest.mark.parametrize(("groups", "kernel"), [(3, "window"), (33, "window"), (2, "cudnn"), (32, "cudnn")])
+def test_cudnn_gets_no_groups_that_it_would_read_past(groups, kernel, planner):
+    found = launches(f"float[1,{4 * groups},6,6] x | float[{4 * groups},4,3,3] w | y = Conv<group={groups}>(x, w)")
+    assert [launch.name for launch in found if launch.name != "pointwise"] == [kernel]
 
 
 @pytest.mark.parametrize("norm", ["LayerNormalization", "RMSNormalization"])
