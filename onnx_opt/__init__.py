@@ -4,33 +4,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from onnx_opt.custom_operators import register_operator as register_operator
-    from onnx_opt.optimizer import optimize as optimize
-    from onnx_opt.quantizer import Calibration as Calibration
-    from onnx_opt.quantizer import calibrate as calibrate
-    from onnx_opt.quantizer import quantize as quantize
+    from onnx_opt.optimization.optimizer import optimize as optimize
+    from onnx_opt.quantization.quantizer import Calibration as Calibration
+    from onnx_opt.quantization.quantizer import calibrate as calibrate
+    from onnx_opt.quantization.quantizer import quantize as quantize
     from onnx_opt.rewriter.errors import MismatchError as MismatchError
     from onnx_opt.rewriter.errors import NotVerifiedError as NotVerifiedError
     from onnx_opt.rewriter.errors import OnnxOptError as OnnxOptError
     from onnx_opt.rewriter.io.files import load as load
     from onnx_opt.rewriter.io.files import save as save
-    from onnx_opt.rewriter.ir.model import Model as Model
-    from onnx_opt.session import Session as Session
+    from onnx_opt.rewriter.io.model import Model as Model
+    from onnx_opt.sessions.custom_operators import register_operator as register_operator
+    from onnx_opt.sessions.session import Session as Session
     from onnx_opt.verification import verify as verify
 
 # Imported on first use, so that `onnx-opt --help` does not wait for NumPy and onnx.
 _HOMES = {
-    "Calibration": "quantizer",
+    "Calibration": "quantization.quantizer",
     "MismatchError": "rewriter.errors",
-    "Model": "rewriter.ir.model",
+    "Model": "rewriter.io.model",
     "NotVerifiedError": "rewriter.errors",
     "OnnxOptError": "rewriter.errors",
-    "Session": "session",
-    "calibrate": "quantizer",
+    "Session": "sessions.session",
+    "calibrate": "quantization.quantizer",
     "load": "rewriter.io.files",
-    "optimize": "optimizer",
-    "quantize": "quantizer",
-    "register_operator": "custom_operators",
+    "optimize": "optimization.optimizer",
+    "quantize": "quantization.quantizer",
+    "register_operator": "sessions.custom_operators",
     "save": "rewriter.io.files",
     "verify": "verification",
 }

@@ -11,7 +11,7 @@ from onnx.backend import base
 
 from onnx_opt.rewriter.errors import InputError, OnnxOptError
 from onnx_opt.rewriter.ir import dtypes
-from onnx_opt.session import Session
+from onnx_opt.sessions.session import Session
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 import onnx.parser
 
-from onnx_opt.optimizer import apply, plan
+from onnx_opt.optimization.optimizer import apply, plan
 from onnx_opt.rewriter import Model
 from onnx_opt.rewriter.errors import MismatchError, NotVerifiedError, UnsupportedError
 from onnx_opt.rewriter.io.files import ModelSource, load

@@ -1,8 +1,8 @@
 """What pass authors work with: the graph classes, patterns, rules and the pass manager."""
 
 from onnx_opt.rewriter.edits import Rewriter
+from onnx_opt.rewriter.io.model import Model
 from onnx_opt.rewriter.ir.graph import Graph
-from onnx_opt.rewriter.ir.model import Model
 from onnx_opt.rewriter.ir.node import Node
 from onnx_opt.rewriter.ir.tensors import Constant, Tensor, Variable
 from onnx_opt.rewriter.manager import PassManager, Repeat

@@ -10,10 +10,10 @@ import numpy as np
 
 from onnx_opt.rewriter.errors import OnnxOptError
 from onnx_opt.rewriter.inference import infer_node, refine
+from onnx_opt.rewriter.io.model import Model
 from onnx_opt.rewriter.io.spill import Spill
 from onnx_opt.rewriter.ir.dtypes import INT64, Array
 from onnx_opt.rewriter.ir.graph import Graph
-from onnx_opt.rewriter.ir.model import Model
 from onnx_opt.rewriter.ir.node import Node
 from onnx_opt.rewriter.ir.tensors import Constant, Tensor, Variable
 from onnx_opt.rewriter.options import Options

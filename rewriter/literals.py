@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx_opt.rewriter.edits import Rewriter
 from onnx_opt.rewriter.ir.node import Node
 from onnx_opt.rewriter.ir.tensors import Constant
-from onnx_opt.rewriter.ops.sources import literal
+from onnx_opt.rewriter.ops.tensor.sources import literal
 
 
 def lift_constant_nodes(rw: Rewriter) -> None:

@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 from onnx_opt.rewriter.edits import Rewriter
 from onnx_opt.rewriter.errors import InputError, OnnxOptError
 from onnx_opt.rewriter.io.attributes import schema_of
+from onnx_opt.rewriter.io.model import Model
 from onnx_opt.rewriter.ir.graph import Graph
-from onnx_opt.rewriter.ir.model import Model
 from onnx_opt.rewriter.ir.node import Node
 from onnx_opt.rewriter.literals import lift_constant_nodes
 from onnx_opt.rewriter.options import Options

@@ -14,11 +14,11 @@ from onnx_opt.rewriter.edits import Rewriter
 from onnx_opt.rewriter.inference import forget, infer_graph
 from onnx_opt.rewriter.io.attributes import schema_of
 from onnx_opt.rewriter.io.declarations import plain_shape, redeclare
+from onnx_opt.rewriter.io.model import Model
 from onnx_opt.rewriter.ir.adopt import adopt
 from onnx_opt.rewriter.ir.dtypes import Array
 from onnx_opt.rewriter.ir.graph import Graph
 from onnx_opt.rewriter.ir.info import Info
-from onnx_opt.rewriter.ir.model import Model
 from onnx_opt.rewriter.ir.node import Node, standard_as_empty
 from onnx_opt.rewriter.ir.tensors import Constant, Encoded, Tensor, Variable
 from onnx_opt.rewriter.passes import Pass, pass_name, summary

@@ -43,7 +43,7 @@ def bench(
     from onnx_opt.cli.feeding import run_once
     from onnx_opt.cli.timings import Timings, time_runs
     from onnx_opt.rewriter.io.files import load
-    from onnx_opt.session import Session
+    from onnx_opt.sessions.session import Session
     from onnx_opt.verification.feeds import feed_shapes
 
     with progress("Timing") as step:

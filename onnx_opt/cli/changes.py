@@ -8,9 +8,9 @@ from pathlib import Path
 
 from onnx_opt.cli.terminal import print_json, print_table, say, size_text
 from onnx_opt.cli.verify import verdict
-from onnx_opt.optimizer import Outcome
+from onnx_opt.optimization.optimizer import Outcome
+from onnx_opt.reports.summary import count_operators, count_weights
 from onnx_opt.rewriter import Model
-from onnx_opt.summary import count_operators, count_weights
 
 _PASS_COLUMNS = ("Pass", "Changes", "Nodes", "Time (ms)")
 
@@ -61,7 +61,7 @@ class Changes:
         say(f"Wrote {self.output}")
 
     def write_report(self, path: Path) -> None:
-        from onnx_opt.report import Report
+        from onnx_opt.reports.page import Report
 
         page, verification = Report(f"{self.source.name}, optimized"), self.outcome.verification
         totals = [(label, old if old == new else f"{old} → {new}") for label, old, new in self._totals()]

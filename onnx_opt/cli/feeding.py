@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from onnx_opt.cli.terminal import note, shapes_text
-from onnx_opt.feed_files import naming_the_file, read_feed
-from onnx_opt.interface import set_input_shapes
+from onnx_opt.feeds.files import naming_the_file, read_feed
+from onnx_opt.passes.surgery.interface import set_input_shapes
 from onnx_opt.rewriter import Model
 from onnx_opt.rewriter.errors import InputError
-from onnx_opt.session import Session
+from onnx_opt.sessions.session import Session
 from onnx_opt.verification.feeds import feed_shapes, generate_feeds
 
 

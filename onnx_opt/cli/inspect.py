@@ -12,7 +12,7 @@ from onnx_opt.cli import arguments
 from onnx_opt.cli.terminal import print_json, print_table, progress, say, size_text
 
 if TYPE_CHECKING:
-    from onnx_opt.summary import Summary
+    from onnx_opt.reports.summary import Summary
 
 _LONGEST_FORMULA = 120
 
@@ -35,9 +35,9 @@ def inspect(
     """
     shapes, sizes = arguments.parse_shapes(input_shape), arguments.parse_dims(dim)
 
-    from onnx_opt.interface import set_input_shapes
+    from onnx_opt.passes.surgery.interface import set_input_shapes
+    from onnx_opt.reports.summary import summarize
     from onnx_opt.rewriter.io.files import load
-    from onnx_opt.summary import summarize
 
     summaries = []
     with progress("Reading"):

@@ -64,9 +64,9 @@ def optimize(
     """
     shapes, sizes = arguments.parse_shapes(input_shape), arguments.parse_dims(dim)
 
-    from onnx_opt import optimizer
     from onnx_opt.cli.changes import Changes, Snapshot
-    from onnx_opt.feed_files import read_checked_feeds
+    from onnx_opt.feeds.files import read_checked_feeds
+    from onnx_opt.optimization import optimizer
     from onnx_opt.rewriter.io.files import load, save
 
     arguments.require_outputs(output, apart_from=[inputs])

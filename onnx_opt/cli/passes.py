@@ -15,8 +15,8 @@ def passes(as_json: arguments.Json = False) -> None:
     Example:
       onnx-opt passes --json
     """
+    from onnx_opt.optimization.plugins import installed_passes
     from onnx_opt.passes.pipelines import TARGETS, available, pipeline
-    from onnx_opt.plugins import installed_passes
     from onnx_opt.rewriter import Repeat
 
     members = {

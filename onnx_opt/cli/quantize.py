@@ -55,8 +55,8 @@ def quantize(
       onnx-opt quantize model.onnx -o int8.onnx --calibration feeds/ --target cuda --min-sqnr 30
       onnx-opt quantize decoder.onnx -o int4.onnx --scheme int4
     """
-    from onnx_opt import quantizer
     from onnx_opt.passes.quantize.settings import Settings
+    from onnx_opt.quantization import quantizer
     from onnx_opt.rewriter.errors import InputError
     from onnx_opt.rewriter.io.files import load, save
 
@@ -122,7 +122,7 @@ def _layer_rows(report: QuantizationReport) -> list[tuple[str, ...]]:
 
 
 def _write_page(report: QuantizationReport, model: Path, path: Path) -> None:
-    from onnx_opt.report import Report
+    from onnx_opt.reports.page import Report
 
     page = Report(f"Quantization of {model.name}")
     page.facts(_facts(report))

@@ -31,9 +31,9 @@ def run(
     shapes, sizes = arguments.parse_shapes(input_shape), arguments.parse_dims(dim)
 
     from onnx_opt.cli.feeding import run_once
-    from onnx_opt.feed_files import flatten, write_arrays
+    from onnx_opt.feeds.files import flatten, write_arrays
     from onnx_opt.rewriter.io.files import load
-    from onnx_opt.session import Session
+    from onnx_opt.sessions.session import Session
 
     with progress("Running"):
         loaded = load(model)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from onnx_opt.cli.terminal import print_json, print_table, say, shapes_text
-from onnx_opt.report import Report, Span
+from onnx_opt.reports.page import Report, Span
 from onnx_opt.rewriter.io.atomic import replacing
 from onnx_opt.runtime.engine import Binding
 from onnx_opt.runtime.profile import KernelRecord

@@ -40,7 +40,7 @@ def verify(
     shapes = arguments.parse_shapes(input_shape)
 
     from onnx_opt import verification
-    from onnx_opt.feed_files import read_checked_feeds
+    from onnx_opt.feeds.files import read_checked_feeds
     from onnx_opt.rewriter.errors import MismatchError, NotVerifiedError
     from onnx_opt.rewriter.io.files import load
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnx_opt.feed_checks import FeedChecker
-from onnx_opt.feed_files import read_feeds
+from onnx_opt.feeds.checks import FeedChecker
+from onnx_opt.feeds.files import read_feeds
 from onnx_opt.quantization.runner import Feed
 from onnx_opt.rewriter import Graph, Model
 from onnx_opt.rewriter.errors import InputError
 from onnx_opt.rewriter.ir import dtypes
-from onnx_opt.runtime.cpu import CpuEngine
+from onnx_opt.runtime.cpu.engine import CpuEngine
 
 FeedSource: TypeAlias = str | os.PathLike[str] | Feed | Iterable[Feed]
 

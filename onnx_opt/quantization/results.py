@@ -45,5 +45,5 @@ class QuantizedModel(Model):
 
     report: QuantizationReport
 
-    def copy(self) -> Model:
+    def copy(self) -> Model:  # type: ignore[override]
         return Model(**{name: value for name, value in vars(self).items() if name != "report"}).copy()

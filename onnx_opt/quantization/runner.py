@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from onnx_opt.rewriter import Graph, Model, Node, Tensor, Variable
-from onnx_opt.runtime.interpreter import Interpreter, Observer
-from onnx_opt.runtime.schedule import require_support
-from onnx_opt.session import Session
+from onnx_opt.runtime.cpu.interpreter import Interpreter, Observer
+from onnx_opt.runtime.support import require_support
+from onnx_opt.sessions.session import Session
 
 Feed: TypeAlias = Mapping[str, Any]
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from onnx_opt.feed_files import conform_feeds
-from onnx_opt.interface import required_inputs, set_input_shapes
+from onnx_opt.feeds.files import conform_feeds
+from onnx_opt.passes.surgery.interface import required_inputs, set_input_shapes
 from onnx_opt.rewriter import Model
 from onnx_opt.rewriter.errors import InputError, NotVerifiedError, UnsupportedError
 from onnx_opt.rewriter.io.declarations import plain_shape

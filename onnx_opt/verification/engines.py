@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from onnx_opt.passes.preparation import prepare_as_written
+from onnx_opt.passes.prepare.preparation import prepare_as_written
 from onnx_opt.rewriter import Model, Variable
 from onnx_opt.rewriter.errors import InputError, ModelError, UnsupportedError
 from onnx_opt.rewriter.io.saving import save_with_data
 from onnx_opt.rewriter.io.writer import to_skeleton
-from onnx_opt.runtime.cpu import CpuEngine
-from onnx_opt.runtime.schedule import require_support
+from onnx_opt.runtime.cpu.engine import CpuEngine
+from onnx_opt.runtime.support import require_support
 
 Feed: TypeAlias = Mapping[str, Any]
 Runner: TypeAlias = Callable[[Feed], list[Any]]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_opt.interface import required_inputs
+from onnx_opt.passes.surgery.interface import required_inputs
 from onnx_opt.rewriter import Model, Tensor, Variable
 from onnx_opt.rewriter.errors import UnsupportedError
 from onnx_opt.rewriter.io.declarations import declaration, declared_info

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_opt.interface import required_inputs
+from onnx_opt.passes.surgery.interface import required_inputs
 from onnx_opt.rewriter import Model, Variable
 from onnx_opt.rewriter.errors import MismatchError, NotVerifiedError, OnnxOptError, UnsupportedError
 from onnx_opt.rewriter.ir import dtypes

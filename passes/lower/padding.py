@@ -13,7 +13,7 @@ from onnx_opt.passes.lower.terms import Term, cast
 from onnx_opt.rewriter import Node, Rewriter, Tensor
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT64
-from onnx_opt.rewriter.ops.windows import Windows, split_padding
+from onnx_opt.rewriter.ops.nn.windows import Windows, split_padding
 
 # From this opset, Pad takes integers and a value that is computed at run time.
 _PAD_ANY_TYPE = 11

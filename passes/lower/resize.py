@@ -8,8 +8,8 @@ from onnx_opt.passes.lower.terms import cast, reduce_sum
 from onnx_opt.rewriter import Node, Op, Rewriter, Tensor, rule
 from onnx_opt.rewriter.inference import BAD_ARGUMENTS, input_infos
 from onnx_opt.rewriter.ir.info import NotKnownError
-from onnx_opt.rewriter.ops.resize import Resizing
-from onnx_opt.rewriter.ops.resize_tables import Table
+from onnx_opt.rewriter.ops.nn.resize import Resizing
+from onnx_opt.rewriter.ops.nn.resize_tables import Table
 
 # The tables of one node may take this many times the fold limit: 256 KiB by default, enough for two linear axes of 8K.
 _TABLE_ALLOWANCE = 4

@@ -7,10 +7,10 @@ import warnings
 
 import onnx
 
-from onnx_opt.passes.expansion import expand
 from onnx_opt.passes.opset.adapter import CannotConvertError, require
 from onnx_opt.passes.opset.downgrades import DOWNGRADES
 from onnx_opt.passes.opset.upgrades import UPGRADES
+from onnx_opt.passes.prepare.expansion import expand
 from onnx_opt.passes.simplify.inlining import called_operators, splice
 from onnx_opt.rewriter import Model, Node, Pass, Rewriter, Tensor
 from onnx_opt.rewriter.errors import InputError, UnsupportedError

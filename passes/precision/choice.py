@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from onnx_opt.passes.precision.ranges import PRODUCTS, Ranges, squares
+from onnx_opt.passes.analysis.ranges import PRODUCTS, Ranges, squares
 from onnx_opt.passes.precision.signatures import Signature, narrow_signature
 from onnx_opt.rewriter import Constant, Node, Rewriter, Tensor
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from onnx_opt.passes.analysis.ranges import Ranges
 from onnx_opt.passes.precision.choice import TYPE_BLIND, Choice
-from onnx_opt.passes.precision.ranges import Ranges
 from onnx_opt.rewriter import Constant, Graph, Node, Pass, Rewriter, Tensor, Variable
 from onnx_opt.rewriter.errors import InputError, UnsupportedError
 from onnx_opt.rewriter.inference import forget, infer_graph

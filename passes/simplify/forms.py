@@ -12,8 +12,8 @@ from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dims import Dim, Shape
 from onnx_opt.rewriter.ir.dtypes import Array
 from onnx_opt.rewriter.ir.info import NotKnownError
-from onnx_opt.rewriter.ops.reshaping import permutation
-from onnx_opt.rewriter.ops.slicing import pad_widths, slice_cuts
+from onnx_opt.rewriter.ops.tensor.reshaping import permutation
+from onnx_opt.rewriter.ops.tensor.slicing import pad_widths, slice_cuts
 from onnx_opt.rewriter.passes import OLDEST_OPSET
 
 TO_THE_END = 2**63 - 1

@@ -7,7 +7,7 @@ import itertools
 from onnx_opt.passes.simplify import forms
 from onnx_opt.rewriter import Constant, Node, Op, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.ir import dims
-from onnx_opt.rewriter.ops.slicing import slice_span
+from onnx_opt.rewriter.ops.tensor.slicing import slice_span
 
 Cuts = dict[int, tuple[int, int, int]]
 

@@ -14,12 +14,11 @@ from onnx_opt.rewriter.io import limits, saving, wire
 from onnx_opt.rewriter.io.atomic import is_stream, require_writable
 from onnx_opt.rewriter.io.data_files import refuse_lfs_pointer
 from onnx_opt.rewriter.io.functions import too_deep
-from onnx_opt.rewriter.io.reader import from_proto
+from onnx_opt.rewriter.io.model import Model, from_proto
 from onnx_opt.rewriter.io.structure import check_interface
 from onnx_opt.rewriter.io.text_formats import read_text, text_format_of
 from onnx_opt.rewriter.io.writer import to_skeleton
 from onnx_opt.rewriter.ir.adopt import adopt
-from onnx_opt.rewriter.ir.model import Model
 
 ModelSource: TypeAlias = Model | onnx.ModelProto | str | os.PathLike[str]
 

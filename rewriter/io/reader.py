@@ -21,7 +21,7 @@ from onnx_opt.rewriter.io.weights import WeightReader
 from onnx_opt.rewriter.ir.dtypes import Array
 from onnx_opt.rewriter.ir.graph import Graph
 from onnx_opt.rewriter.ir.info import Info
-from onnx_opt.rewriter.ir.model import Model
+from onnx_opt.rewriter.ir.model import ModelData
 from onnx_opt.rewriter.ir.node import Node, standard_as_empty
 from onnx_opt.rewriter.ir.tensors import Constant, Tensor, Variable
 
@@ -45,7 +45,7 @@ _ATTRIBUTE_VALUES: dict[int, type | tuple[type, ...]] = {
 Scope = ChainMap[str, Tensor]
 
 
-def from_proto(proto: onnx.ModelProto, path: Path | None = None, payloads: Sequence[Array | None] = ()) -> Model:
+def read_model(proto: onnx.ModelProto, path: Path | None = None, payloads: Sequence[Array | None] = ()) -> ModelData:
     """Build a model. `payloads` holds the raw data that was split off the main graph's initializers."""
     if not proto.HasField("graph"):
         raise ModelError("it holds no graph, so it is not an ONNX model; check the path")
@@ -60,7 +60,8 @@ def from_proto(proto: onnx.ModelProto, path: Path | None = None, payloads: Seque
     extras = leftovers(proto, drop=_MODEL_FIELDS) or onnx.ModelProto()
     for message in (extras, *functions.values()):
         weights.embed(message)
-    return Model(graph.toposort(), opsets, proto.ir_version, functions, extras, path, frozenset(weights.files.opened))
+    data_files = frozenset(weights.files.opened)
+    return ModelData(graph.toposort(), opsets, proto.ir_version, functions, extras, path, data_files)
 
 
 def instantiate(function: onnx.FunctionProto, call: Node, opsets: Mapping[str, int]) -> tuple[list[Node], list[Tensor]]:

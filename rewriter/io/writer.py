@@ -17,7 +17,7 @@ from onnx_opt.rewriter.io.weights import Sparse, describe
 from onnx_opt.rewriter.ir.adopt import adopt
 from onnx_opt.rewriter.ir.dtypes import Array
 from onnx_opt.rewriter.ir.graph import Graph
-from onnx_opt.rewriter.ir.model import Model
+from onnx_opt.rewriter.ir.model import ModelData
 from onnx_opt.rewriter.ir.node import Node
 from onnx_opt.rewriter.ir.tensors import Constant, Tensor, Variable
 
@@ -55,17 +55,17 @@ class Skeleton:
         return self.proto
 
 
-def to_proto(model: Model) -> onnx.ModelProto:
+def to_proto(model: ModelData) -> onnx.ModelProto:
     return to_skeleton(model).join()
 
 
-def to_skeleton(model: Model) -> Skeleton:
+def to_skeleton(model: ModelData) -> Skeleton:
     adopt(model)
     return _Writer(model).skeleton
 
 
 class _Writer:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelData) -> None:
         self._model = model
         self._placed = place_constants(model.graph.toposort())
         proto = onnx.ModelProto()

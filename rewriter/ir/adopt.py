@@ -12,7 +12,7 @@ import onnx_graphsurgeon as gs
 from onnx_opt.rewriter.errors import ModelError
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.graph import Graph
-from onnx_opt.rewriter.ir.model import Model
+from onnx_opt.rewriter.ir.model import ModelData
 from onnx_opt.rewriter.ir.node import Node, standard_as_empty
 from onnx_opt.rewriter.ir.tensors import Constant, Tensor, Variable
 
@@ -28,14 +28,14 @@ def as_dim(dim: object) -> dims.Dim:
     return dims.named(dim) if isinstance(dim, str) and dim not in _PLACEHOLDER_NAMES else dims.unknown()
 
 
-def adopt(model: Model) -> None:
+def adopt(model: ModelData) -> None:
     """Convert stock objects in place, and rebuild every producer and user link from the node lists."""
     for entry in model.graph.import_domains or ():
         model.opsets.setdefault(standard_as_empty(entry.domain), entry.version)
     _adopt_graph(model.graph, model, set())
 
 
-def _adopt_graph(graph: Any, model: Model, seen: set[int]) -> None:
+def _adopt_graph(graph: Any, model: ModelData, seen: set[int]) -> None:
     graph.__class__ = Graph
     for tensor in (*graph.inputs, *graph.initializers, *graph.outputs):
         _adopt_tensor(tensor, seen)

@@ -1,10 +1,10 @@
-"""A whole model."""
+"""What a model consists of. `io.model.Model` adds its conversion to ONNX's message."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import onnx
 
@@ -13,7 +13,7 @@ from onnx_opt.rewriter.ir.node import Node
 
 
 @dataclass(eq=False, repr=False)
-class Model:
+class ModelData:
     """A graph with its opsets, local functions and metadata."""
 
     graph: Graph
@@ -35,28 +35,12 @@ class Model:
     def function_of(self, node: Node) -> onnx.FunctionProto | None:
         return self.functions.get((node.domain, node.op, node.overload)) if self.functions else None
 
-    def copy(self) -> Model:
+    def copy(self) -> Self:
         """A copy that can be edited freely. Weights are shared, and read-only."""
         extras = onnx.ModelProto()
         extras.CopyFrom(self.extras)
         graph = self.graph.copy()
         return replace(self, graph=graph, opsets=dict(self.opsets), functions=dict(self.functions), extras=extras)
-
-    def to_proto(self) -> onnx.ModelProto:
-        """The model as one message that holds all its weights."""
-        from onnx_opt.rewriter.io.writer import to_proto  # the writer imports this module
-
-        return to_proto(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickled as its proto with the weights apart, so neither its depth nor its size is a limit."""
-        from onnx_opt.rewriter.io.reader import from_proto
-        from onnx_opt.rewriter.io.writer import to_skeleton
-
-        skeleton = to_skeleton(self)
-        skeleton.join_nested()
-        payloads = [None if data is None else data.ravel().view("uint8") for data in skeleton.payloads]
-        return from_proto, (skeleton.proto, None, payloads)
 
     def __repr__(self) -> str:
         return f"Model({self.graph.name!r}, opset {self.opset}, {len(self.graph.nodes)} nodes)"

@@ -7,5 +7,5 @@ from onnx_opt.rewriter.ops.registry import Operator, all_operators, definition, 
 
 __all__ = ["Operator", "all_operators", "definition", "operator"]
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

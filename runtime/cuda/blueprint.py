@@ -14,7 +14,7 @@ from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda import fusion, layers
 from onnx_opt.runtime.cuda.overrides import OVERRIDES
 from onnx_opt.runtime.cuda.trace.expressions import DEVICE_TYPES
-from onnx_opt.runtime.schedule import operator_of
+from onnx_opt.runtime.support import operator_of
 
 DEFAULT = "default"
 

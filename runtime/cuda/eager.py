@@ -12,11 +12,11 @@ from onnx_opt.rewriter.errors import OnnxOptError
 from onnx_opt.rewriter.inference import BAD_ARGUMENTS
 from onnx_opt.rewriter.ir.dtypes import BFLOAT16
 from onnx_opt.rewriter.ops import Operator
-from onnx_opt.rewriter.ops.indices import from_start
 from onnx_opt.rewriter.ops.registry import XP, Value
+from onnx_opt.rewriter.ops.tensor.indices import from_start
+from onnx_opt.runtime.cpu.interpreter import failure_of
 from onnx_opt.runtime.cuda.device import Device
 from onnx_opt.runtime.cuda.trace.expressions import DEVICE_TYPES, FLOAT8S
-from onnx_opt.runtime.interpreter import failure_of
 
 ARRAY_TYPES = DEVICE_TYPES - set(FLOAT8S)
 """The types that CuPy's arrays can have."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from onnx_opt.rewriter import Constant, Graph, Node, Tensor
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.info import TRACKED_ELEMENTS
-from onnx_opt.runtime.schedule import operator_of
+from onnx_opt.runtime.support import operator_of
 
 SHAPE_READERS = ("Shape", "Size")
 

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT32, from_onnx
-from onnx_opt.rewriter.ops import activations, convolutions, normalization, pooling, quantization, transposed
-from onnx_opt.rewriter.ops.casts import as_type, widened
-from onnx_opt.rewriter.ops.reductions import extreme
+from onnx_opt.rewriter.ops.math import activations
+from onnx_opt.rewriter.ops.math.reductions import extreme
+from onnx_opt.rewriter.ops.nn import convolutions, normalization, pooling, transposed
+from onnx_opt.rewriter.ops.nn.windows import Windows
+from onnx_opt.rewriter.ops.quantized import quantization
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.rewriter.ops.shape_rules import normal_axis
-from onnx_opt.rewriter.ops.windows import Windows
+from onnx_opt.rewriter.ops.tensor.casts import as_type, widened
 from onnx_opt.runtime.cuda.products import quantized, windows
 from onnx_opt.runtime.cuda.trace import operations
 from onnx_opt.runtime.cuda.trace.arrays import Traced

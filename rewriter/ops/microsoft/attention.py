@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.info import Info, NotKnownError
-from onnx_opt.rewriter.ops.attention import (
+from onnx_opt.rewriter.ops.math.products import matmul
+from onnx_opt.rewriter.ops.microsoft.domain import microsoft, plus, refuse
+from onnx_opt.rewriter.ops.microsoft.quantized import matmul_integer_to_float
+from onnx_opt.rewriter.ops.nn.attention import (
     Scoring,
     after_past,
     heads_shape,
@@ -15,12 +18,9 @@ from onnx_opt.rewriter.ops.attention import (
     split_heads,
     visible_keys,
 )
-from onnx_opt.rewriter.ops.casts import as_type, widened
-from onnx_opt.rewriter.ops.microsoft.domain import microsoft, plus, refuse
-from onnx_opt.rewriter.ops.microsoft.quantized import matmul_integer_to_float
-from onnx_opt.rewriter.ops.products import matmul
 from onnx_opt.rewriter.ops.registry import XP, Value
 from onnx_opt.rewriter.ops.shape_rules import like_first
+from onnx_opt.rewriter.ops.tensor.casts import as_type, widened
 
 
 def _padding_bias(xp: XP, mask: Value, batch: int, keys: int, penalty: float) -> Value:

@@ -6,15 +6,15 @@ from typing import Any, Unpack
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dims import Shape
 from onnx_opt.rewriter.ir.info import Info
-from onnx_opt.rewriter.ops.activations import NAMED_ACTIVATIONS, clip, gelu, hard_swish, selu, swish
-from onnx_opt.rewriter.ops.casts import as_type, widened
-from onnx_opt.rewriter.ops.convolutions import conv, conv_shape
+from onnx_opt.rewriter.ops.math.activations import NAMED_ACTIVATIONS, clip, gelu, hard_swish, selu, swish
+from onnx_opt.rewriter.ops.math.products import gemm, gemm_shape, matmul, product_shape
 from onnx_opt.rewriter.ops.microsoft.domain import microsoft, plus, refuse
-from onnx_opt.rewriter.ops.normalization import layer_normalization, rms_normalization
-from onnx_opt.rewriter.ops.products import gemm, gemm_shape, matmul, product_shape
+from onnx_opt.rewriter.ops.nn.convolutions import conv, conv_shape
+from onnx_opt.rewriter.ops.nn.normalization import layer_normalization, rms_normalization
+from onnx_opt.rewriter.ops.nn.windows import WindowAttributes
 from onnx_opt.rewriter.ops.registry import XP, Value
 from onnx_opt.rewriter.ops.shape_rules import like_first
-from onnx_opt.rewriter.ops.windows import WindowAttributes
+from onnx_opt.rewriter.ops.tensor.casts import as_type, widened
 
 
 @microsoft("Gelu", shape=like_first, pointwise=True, widen=True)

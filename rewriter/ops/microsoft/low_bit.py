@@ -6,12 +6,12 @@ import numpy as np
 
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, UINT8
 from onnx_opt.rewriter.ir.info import Info
-from onnx_opt.rewriter.ops.casts import as_type, widened
+from onnx_opt.rewriter.ops.math.products import matmul
 from onnx_opt.rewriter.ops.microsoft.domain import microsoft, plus, refuse
-from onnx_opt.rewriter.ops.products import matmul
-from onnx_opt.rewriter.ops.quantization import spread
+from onnx_opt.rewriter.ops.quantized.quantization import spread
 from onnx_opt.rewriter.ops.registry import XP, Value
 from onnx_opt.rewriter.ops.shape_rules import normal_axis
+from onnx_opt.rewriter.ops.tensor.casts import as_type, widened
 
 # Weights that the host holds as floats at once.
 _DEQUANTIZED = 1 << 18

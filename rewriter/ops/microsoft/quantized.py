@@ -5,17 +5,23 @@ from typing import Any, TypedDict, Unpack
 
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT32, DType
 from onnx_opt.rewriter.ir.info import Info
-from onnx_opt.rewriter.ops.activations import leaky_relu, sigmoid
-from onnx_opt.rewriter.ops.casts import as_type, widened
+from onnx_opt.rewriter.ops.math.activations import leaky_relu, sigmoid
+from onnx_opt.rewriter.ops.math.products import gemm_shape, integer_matmul, product_shape
 from onnx_opt.rewriter.ops.microsoft.domain import microsoft, plus
 from onnx_opt.rewriter.ops.microsoft.fused import embed_layer_normalization
-from onnx_opt.rewriter.ops.pooling import PoolAttributes, average_pool, global_average_pool, global_shape, pool_shape
-from onnx_opt.rewriter.ops.products import gemm_shape, integer_matmul, product_shape
-from onnx_opt.rewriter.ops.quantization import dequantize_linear, dynamic_quantize_linear, to_integers
-from onnx_opt.rewriter.ops.recurrent import LSTM_ACTIVATIONS, RecurrentAttributes, lstm_step, recurrent_shape, run_layer
+from onnx_opt.rewriter.ops.nn.pooling import PoolAttributes, average_pool, global_average_pool, global_shape, pool_shape
+from onnx_opt.rewriter.ops.nn.recurrent import (
+    LSTM_ACTIVATIONS,
+    RecurrentAttributes,
+    lstm_step,
+    recurrent_shape,
+    run_layer,
+)
+from onnx_opt.rewriter.ops.nn.softmax import along_rows, softmax
+from onnx_opt.rewriter.ops.quantized.quantization import dequantize_linear, dynamic_quantize_linear, to_integers
 from onnx_opt.rewriter.ops.registry import XP, ShapeRule, Value
 from onnx_opt.rewriter.ops.shape_rules import broadcasting, like_first, normal_axis
-from onnx_opt.rewriter.ops.softmax import along_rows, softmax
+from onnx_opt.rewriter.ops.tensor.casts import as_type, widened
 
 
 def _quantized(xp: XP, x: Value, scale: Value, zero: Value, dtype: DType) -> Value:

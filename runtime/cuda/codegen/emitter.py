@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnx_opt.rewriter.ir import dtypes
-from onnx_opt.rewriter.ops.reductions import extreme
+from onnx_opt.rewriter.ops.math.reductions import extreme
 from onnx_opt.runtime.cuda.codegen import scalars
 from onnx_opt.runtime.cuda.codegen.scalars import register_type
 from onnx_opt.runtime.cuda.codegen.source import LANE, Index, Source, combine

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32
-from onnx_opt.rewriter.ops.attention import Scoring
+from onnx_opt.rewriter.ops.nn.attention import Scoring
 from onnx_opt.runtime.cuda.codegen import attention
 from onnx_opt.runtime.cuda.codegen.attention import PRODUCTS, Heads, Split
 from onnx_opt.runtime.cuda.launches import Kernel, LibraryCall

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array, DType
-from onnx_opt.rewriter.ops.windows import Windows
+from onnx_opt.rewriter.ops.nn.windows import Windows
 from onnx_opt.runtime.cuda.codegen.tensor_cores import Operands
 from onnx_opt.runtime.cuda.launches import Activation, ConvCall
 from onnx_opt.runtime.cuda.products import matmul

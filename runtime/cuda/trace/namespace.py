@@ -12,9 +12,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
-from onnx_opt.rewriter.ops import special
-from onnx_opt.rewriter.ops.attention import Scoring
-from onnx_opt.rewriter.ops.recurrent import State
+from onnx_opt.rewriter.ops.math import special
+from onnx_opt.rewriter.ops.nn.attention import Scoring
+from onnx_opt.rewriter.ops.nn.recurrent import State
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.codegen.scalars import FUNCTIONS
 from onnx_opt.runtime.cuda.products import attention, matmul

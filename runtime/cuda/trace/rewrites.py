@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
 from onnx_opt.rewriter.ir.dtypes import INT32
-from onnx_opt.rewriter.ops.recurrent import State
+from onnx_opt.rewriter.ops.nn.recurrent import State
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.trace import operations
 from onnx_opt.runtime.cuda.trace.arrays import Traced

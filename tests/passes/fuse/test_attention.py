@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onnx_opt import load
-from onnx_opt.passes.preparation import prepare
+from onnx_opt.passes.prepare.preparation import prepare
 from onnx_opt.testing import check
 from tests.expressions import SIZES, Builder, counts, only, ops, optimized
 

@@ -6,7 +6,7 @@ import pytest
 
 from onnx_opt import OnnxOptError, optimize
 from onnx_opt.passes.precision import ConvertPrecision
-from onnx_opt.runtime.interpreter import Interpreter
+from onnx_opt.runtime.cpu.interpreter import Interpreter
 from tests.expressions import SIZES, Builder, counts, only, ops
 from tests.judge import assert_same, run_onnxruntime
 

@@ -10,7 +10,7 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from onnx_opt import OnnxOptError, load, optimize, save
-from onnx_opt.feed_files import read_feed
+from onnx_opt.feeds.files import read_feed
 from onnx_opt.rewriter.io import wire
 from onnx_opt.rewriter.io.messages import parts_of
 from tests.small_models import parse

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnx_opt.rewriter.ir import dims
-from onnx_opt.rewriter.ops.slicing import slice_span
+from onnx_opt.rewriter.ops.tensor.slicing import slice_span
 
 N, M = dims.named("n"), dims.named("m")
 POINTS = list(itertools.product([0, 1, 2, 5, 12], repeat=2))

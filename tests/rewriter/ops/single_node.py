@@ -7,7 +7,8 @@ import onnx_opt
 from onnx_opt.rewriter.inference import shape_rule_infos
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.info import Info
-from onnx_opt.rewriter.ops import definition, special
+from onnx_opt.rewriter.ops import definition
+from onnx_opt.rewriter.ops.math import special
 from tests.judge import run_onnxruntime
 from tests.rewriter.ops.differential import NotNumpy, one_node
 

@@ -8,7 +8,8 @@ import zlib
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from onnx_opt.rewriter.ops import activations, convolutions
+from onnx_opt.rewriter.ops.math import activations
+from onnx_opt.rewriter.ops.nn import convolutions
 from onnx_opt.runtime.cuda.launches import Kernel, MatmulCall, Pointer, Target, byte_offset
 from tests.runtime.cuda.emulator import compiler
 from tests.runtime.cuda.emulator.arrays import DeviceArray, Namespace

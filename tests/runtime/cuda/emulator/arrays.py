@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from onnx_opt.rewriter.ops import special
+from onnx_opt.rewriter.ops.math import special
 
 
 class DeviceArray(NDArrayOperatorsMixin):

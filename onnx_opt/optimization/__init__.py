@@ -1,0 +1,1 @@
+"""`optimize`, and the passes that users name."""

@@ -1,0 +1,1 @@
+"""What is said of a model: summaries and HTML pages."""

@@ -1,0 +1,1 @@
+"""Running a model: `Session`, and operators of your own."""

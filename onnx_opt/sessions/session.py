@@ -1,0 +1,123 @@
+"""`Session`."""
+
+from __future__ import annotations
+
+import functools
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from onnx_opt.feeds.checks import FeedChecker
+from onnx_opt.feeds.signature import NodeArg, describe
+from onnx_opt.passes.prepare.preparation import free_input_dims, prepare
+from onnx_opt.rewriter import Model, Tensor, Variable
+from onnx_opt.rewriter.errors import InputError, OnnxOptError, unknown_name
+from onnx_opt.rewriter.io.files import ModelSource, load
+from onnx_opt.runtime.cpu.buffers import page_out_replaced_weights
+from onnx_opt.runtime.cpu.engine import CpuEngine
+from onnx_opt.runtime.engine import Binding, Engine
+from onnx_opt.runtime.profile import KernelRecord
+from onnx_opt.runtime.support import require_support
+
+_PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+
+
+class Session:
+    """A model, ready to run. Threads can share it, and it pickles as its model and options.
+
+    device: "cpu", "cuda", or "cuda:N" for the GPU with that index.
+    precision: "fp32", "tf32", "fp16" or "bf16" for the model's float32 arithmetic; None runs it as stored.
+    keep_io_types: if False, float32 inputs and outputs are exchanged in that precision.
+    """
+
+    def __init__(
+        self, model: ModelSource, *, device: str = "cpu", precision: str | None = None, keep_io_types: bool = True
+    ) -> None:
+        if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda(:[0-9]+)?", device):
+            raise InputError(f"unknown device {device!r}; choose cpu, cuda or cuda:N")
+        if precision is not None and precision not in _PRECISIONS:
+            raise InputError(f"unknown precision {precision!r}; choose one of {', '.join(_PRECISIONS)}")
+        self._device, self._precision, self._keep_io_types = device, precision, keep_io_types
+        self._original, self._lock = load(model), threading.Lock()
+        self._positions = {tensor.name: index for index, tensor in enumerate(self._original.graph.outputs)}
+        prepared = self._original.copy()
+        self._graph = prepared.graph
+        self._engine, self._check = self._build(prepared)
+        self._for_unequal_dims: tuple[Engine, FeedChecker] | None = None
+        page_out_replaced_weights(self._original.graph, prepared.graph)
+
+    def run(self, output_names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:
+        """The named outputs, or all of them, in memory that the caller owns."""
+        positions = self._select(output_names) if output_names else None
+        engine, inputs = self._route(feed)
+        try:
+            results = engine.run(inputs)
+        except MemoryError as error:
+            raise OnnxOptError(f"the run needs more memory than there is ({error}); use a smaller feed") from error
+        return results if positions is None else [results[position] for position in positions]
+
+    def bind(self, feed: Mapping[str, Any]) -> Binding:
+        """Fixed buffers on the device for this feed's shapes, with the inputs set to its values."""
+        engine, inputs = self._route(feed)
+        return engine.bind(inputs)
+
+    def profile(self, feed: Mapping[str, Any]) -> list[KernelRecord]:
+        """Time one run: each kernel on the GPU, each node on the CPU."""
+        engine, inputs = self._route(feed)
+        return engine.profile(inputs)
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs that have no default."""
+        return [self._describe(t.name, t) for t in self._graph.inputs if isinstance(t, Variable) and not t.default]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that a feed may leave out."""
+        return [self._describe(t.name, t) for t in self._graph.inputs if isinstance(t, Variable) and t.default]
+
+    def get_outputs(self) -> list[NodeArg]:
+        pairs = zip(self._original.graph.outputs, self._graph.outputs, strict=True)
+        return [self._describe(declared.name, tensor) for declared, tensor in pairs]
+
+    def __reduce__(self) -> tuple[Callable[[Model], Session], tuple[Model]]:
+        options: dict[str, Any] = {"precision": self._precision, "keep_io_types": self._keep_io_types}
+        return functools.partial(type(self), device=self._device, **options), (self._original.copy(),)
+
+    def _build(self, model: Model) -> tuple[Engine, FeedChecker]:
+        kind, _, index = self._device.partition(":")
+        prepare(model, kind, precision=self._precision, keep_io_types=self._keep_io_types)
+        require_support(model.graph)
+        engine: Engine
+        if kind == "cuda":
+            from onnx_opt.runtime.cuda.engine import CudaEngine
+
+            engine = CudaEngine(
+                model.graph, device_index=int(index or 0), precision=self._precision, keep_io_types=self._keep_io_types
+            )
+        else:
+            engine = CpuEngine(model.graph)
+        return engine, FeedChecker(self._original.graph, model.graph, engine)
+
+    def _route(self, feed: Mapping[str, Any]) -> tuple[Engine, dict[Tensor, Any]]:
+        """Passes take axes of one name to be equal. Other feeds get an engine that was made without that."""
+        inputs, agree = self._check(feed)
+        if agree:
+            return self._engine, inputs
+        with self._lock:
+            if self._for_unequal_dims is None:
+                model = self._original.copy()
+                free_input_dims(model)
+                self._for_unequal_dims = self._build(model)
+        engine, check = self._for_unequal_dims
+        return engine, check(feed)[0]
+
+    def _select(self, names: Sequence[str]) -> list[int]:
+        if isinstance(names, str):
+            raise InputError(f"output_names must be a list; pass [{names!r}]")
+        for name in names:
+            if name not in self._positions:
+                raise unknown_name("output", name, self._positions)
+        return [self._positions[name] for name in names]
+
+    def _describe(self, name: str, tensor: Tensor) -> NodeArg:
+        return describe(name, tensor, None if tensor.dtype is None else self._engine.io_dtype(tensor.dtype))

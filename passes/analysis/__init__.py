@@ -1,0 +1,1 @@
+"""Facts about a graph's values, which several passes share."""

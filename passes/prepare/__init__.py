@@ -1,0 +1,1 @@
+"""What is done to a model only so that it can run."""

@@ -1,0 +1,1 @@
+"""Edits that change what a model takes or returns."""

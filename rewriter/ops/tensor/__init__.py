@@ -1,0 +1,1 @@
+"""Operators that make, convert, move or select elements."""
