@@ -60,7 +60,7 @@ def quantize(
     from onnx_opt.rewriter.errors import InputError
     from onnx_opt.rewriter.io.files import load, save
 
-    Settings(scheme=scheme, target=target, ranges=ranges)  # a mistyped choice fails before any long work
+    Settings.named(scheme=scheme, target=target, ranges=ranges)  # a mistyped choice fails before any long work
     if save_statistics and not (calibration or statistics):
         raise InputError("there are no statistics to save; pass --calibration")
     source = load(model)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from onnx_opt.feeds.files import write_arrays
-from onnx_opt.passes.quantize.statistics import Histogram, Moments, Statistics
+from onnx_opt.passes.quantize.calibration.statistics import Histogram, Moments, Statistics
 from onnx_opt.quantization.feeds import MOST_HELD_OUT, NamedFeed
 from onnx_opt.rewriter.errors import InputError
 from onnx_opt.rewriter.ir.dtypes import Array

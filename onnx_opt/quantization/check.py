@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from onnx_opt.passes.quantize.calibration.padding import padding_masks, without_padding
 from onnx_opt.passes.quantize.layers import Kind, find_layers
-from onnx_opt.passes.quantize.padding import padding_masks, without_padding
 from onnx_opt.passes.quantize.planning import decibels
 from onnx_opt.quantization.feeds import NamedFeed
 from onnx_opt.quantization.runner import Runner

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 
+from onnx_opt.passes.quantize.calibration.probes import Probes, Recorder, fingerprint
+from onnx_opt.passes.quantize.calibration.statistics import Statistics
 from onnx_opt.passes.quantize.layers import find_layers
-from onnx_opt.passes.quantize.probes import Probes, Recorder, fingerprint
-from onnx_opt.passes.quantize.statistics import Statistics
 from onnx_opt.quantization.calibration import Calibration
 from onnx_opt.quantization.feeds import FeedSource, NamedFeed, checked_feeds, hold_out
 from onnx_opt.quantization.runner import Runner

@@ -8,14 +8,15 @@ from concurrent.futures import Executor
 
 from onnx_opt.passes import pipeline
 from onnx_opt.passes.opset import ConvertOpset
-from onnx_opt.passes.quantize.layers import Kind, Layer, find_layers
+from onnx_opt.passes.quantize.calibration.probes import fingerprint
+from onnx_opt.passes.quantize.calibration.statistics import Statistics
+from onnx_opt.passes.quantize.layers import Layer, find_layers
 from onnx_opt.passes.quantize.names import Names
-from onnx_opt.passes.quantize.planning import Mode, Plan, Planner
-from onnx_opt.passes.quantize.probes import fingerprint
+from onnx_opt.passes.quantize.planning import Plan, Planner
 from onnx_opt.passes.quantize.rewriting import ApplyPlans
+from onnx_opt.passes.quantize.schemes import Mode
 from onnx_opt.passes.quantize.selection import select
 from onnx_opt.passes.quantize.settings import Settings
-from onnx_opt.passes.quantize.statistics import Statistics
 from onnx_opt.quantization.budget import fewest_to_keep, steering_layers
 from onnx_opt.quantization.calibration import Calibration
 from onnx_opt.quantization.check import Judge
@@ -48,9 +49,11 @@ class Job:
         self._bytes_before, self._names = _weight_bytes(model.graph), Names(model)
         progress("optimizing")
         self._model, passes = model, pipeline()
-        if model.opset < settings.opset:
-            self._notes.append(f"raised the opset from {model.opset} to {settings.opset}, as {settings.scheme} needs")
-            passes.append(ConvertOpset(settings.opset))
+        if model.opset < settings.scheme.opset:
+            self._notes.append(
+                f"raised the opset from {model.opset} to {settings.scheme.opset}, as {settings.scheme.name} needs"
+            )
+            passes.append(ConvertOpset(settings.scheme.opset))
         PassManager(passes, after=self._names.follow).run(model)
         self._names.follow(None, model)
         self._layers = find_layers(self._model.graph)
@@ -63,14 +66,14 @@ class Job:
 
     def calibrate(self, source: FeedSource | Calibration | None, executor: Executor | None) -> None:
         if source is None:
-            if self._settings.is_static:
+            if self._settings.scheme.needs_data:
                 raise InputError(
-                    f"the scheme {self._settings.scheme} needs calibration data; pass a few dozen typical feeds, "
+                    f"the scheme {self._settings.scheme.name} needs calibration data; pass a few dozen typical feeds, "
                     "or choose int8-dynamic or int4"
                 )
             return
         if not isinstance(source, Calibration):
-            if self._settings.scheme == "int8-dynamic":
+            if not self._settings.scheme.learns_from_data:
                 self._checks = list(itertools.islice(checked_feeds(source, self._model), MOST_HELD_OUT))
                 return
             source = collect(self._model, source, self._device, executor, self._progress)
@@ -147,8 +150,7 @@ class Job:
             self._notes.append(f"the output {name!r} is a waveform, so its SQNR is that of its spectrogram")
 
     def _note_unreached(self) -> None:
-        wanted = {"int8": (Kind.PRODUCT, Kind.CONV), "fp8": (Kind.PRODUCT,)}.get(self._settings.scheme, ())
-        count = sum(each.kind in wanted and self._plans[each.index].mode is not Mode.STATIC for each in self._chosen)
+        count = sum(self._plans[each.index].mode is not self._settings.precision(each).mode for each in self._chosen)
         if count:
             self._notes.append(f"no feed reached {count} layers, so only their weights are quantized; add such feeds")
 
@@ -165,8 +167,8 @@ class Job:
         quantized = {layer.weight for layer in self._chosen if layer.index not in kept}
         share = sum(weight.size for weight in quantized) / sum(weight.size for weight in {*weights, *quantized})
         return QuantizationReport(
-            scheme=self._settings.scheme,
-            target=self._settings.target,
+            scheme=self._settings.scheme.name,
+            target=self._settings.target.name,
             sqnr_db=sqnr,
             output_sqnr_db=by_output,
             calibration_feeds=self._calibration_feeds,
@@ -201,7 +203,7 @@ class Job:
         if self._layers and excluded:
             return "every layer is excluded; exclude fewer"
         if self._layers:
-            return f"no layer gains from {self._settings.scheme} on this target; try portable, or include some by name"
+            return f"no layer gains from {self._settings.scheme.name} on this target; try portable, or include some"
         if any("Quantize" in node.op or node.op.startswith("QLinear") for node in self._model.graph.walk()):
             return "the model is already quantized; start from the float model"
         return (

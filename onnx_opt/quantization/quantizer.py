@@ -45,7 +45,7 @@ def quantize(
 
     Raises OnnxOptError if nothing can be quantized, or if the result is ruined.
     """
-    settings = Settings(scheme=scheme, target=target, ranges=ranges)
+    settings = Settings.named(scheme=scheme, target=target, ranges=ranges)
     if min_sqnr is not None and not math.isfinite(min_sqnr):
         raise InputError(f"the least SQNR is {min_sqnr}; give a number of decibels, such as 25")
     include, exclude = ([each] if isinstance(each, str) else list(each) for each in (include, exclude))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import numpy as np
@@ -35,6 +35,8 @@ class Layer:
     """One value for each output channel."""
     bias_add: Node | None = None
     """The Add that holds a MatMul's bias."""
+    is_tied: bool = False
+    """The weight is also an embedding table."""
 
     @property
     def name(self) -> str:
@@ -95,7 +97,8 @@ def find_layers(graph: Graph) -> list[Layer]:
     for node in graph.walk():
         if not node.domain and (layer := _layer_at(node, len(layers))):
             layers.append(layer)
-    return layers
+    tables = {layer.weight for layer in layers if layer.kind is Kind.TABLE}
+    return [replace(layer, is_tied=layer.weight in tables) for layer in layers]
 
 
 def _layer_at(node: Node, index: int) -> Layer | None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from onnx_opt.passes.quantize.calibration.probes import activated_output
+from onnx_opt.passes.quantize.formats.affine import Affine
 from onnx_opt.passes.quantize.layers import Layer
-from onnx_opt.passes.quantize.probes import activated_output
-from onnx_opt.passes.quantize.ranges import Affine
+from onnx_opt.passes.quantize.targets import Target
 from onnx_opt.rewriter import Graph, Node, Tensor
 from onnx_opt.rewriter.ir.dtypes import FLOAT32
 
@@ -14,7 +15,7 @@ Reads = dict[Node, dict[int, Affine]]
 """For each node, the positions of the inputs that it reads quantized."""
 
 
-def place(graph: Graph, convs: Sequence[Layer], affine_of: Callable[[Tensor], Affine | None], target: str) -> Reads:
+def place(graph: Graph, convs: Sequence[Layer], affine_of: Callable[[Tensor], Affine | None], target: Target) -> Reads:
     """`convs` run on integers. A tensor has one range, so all its readers share one QuantizeLinear."""
     reads: Reads = {}
     quantized: dict[Tensor, Affine] = {}
@@ -29,13 +30,13 @@ def place(graph: Graph, convs: Sequence[Layer], affine_of: Callable[[Tensor], Af
 
     for layer in convs:
         read(layer.node, layer.x)
-    if target != "tensorrt":
+    if target.integer_pools:
         for tensor, affine in list(quantized.items()):
             pool = tensor.producer
             if pool and _passes_integers(pool) and pool.inputs[0].only_user:
                 quantized[pool.inputs[0]] = affine
                 read(pool, pool.inputs[0])
-    if target == "portable":  # ONNX Runtime's integer convolution can only write integers
+    if target.integer_results:
         for layer in convs:
             output = activated_output(layer)
             if not output.is_output and output.dtype == FLOAT32:

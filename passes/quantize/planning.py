@@ -8,32 +8,25 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from enum import Enum
 
 import numpy as np
 
-from onnx_opt.passes.quantize.grids import BLOCK, Fp8Grid, Grid, Int4Grid, Int8Grid, PairedInt8Grid
+from onnx_opt.passes.quantize.algorithms.ranges import choose_range, relative_noise
+from onnx_opt.passes.quantize.algorithms.rounding import Feedback, Rounded, measured_outputs, output_power, round_weight
+from onnx_opt.passes.quantize.algorithms.smoothing import Extent, Smoothing, centre_for_fp8, smooth_for_int8
+from onnx_opt.passes.quantize.calibration.probes import Probes
+from onnx_opt.passes.quantize.calibration.statistics import Moments, Statistics
+from onnx_opt.passes.quantize.formats.affine import Affine
+from onnx_opt.passes.quantize.formats.grids import Fp8Grid, Grid, Int4Grid, Int8Grid
 from onnx_opt.passes.quantize.layers import Kind, Layer
-from onnx_opt.passes.quantize.probes import Probes
-from onnx_opt.passes.quantize.ranges import Affine, choose_range, relative_noise
-from onnx_opt.passes.quantize.rounding import Feedback, Rounded, measured_outputs, output_power, round_weight
+from onnx_opt.passes.quantize.schemes import INT8_WEIGHTS, Mode, Precision
 from onnx_opt.passes.quantize.settings import Settings
-from onnx_opt.passes.quantize.smoothing import Extent, Smoothing, centre_for_fp8, smooth_for_int8
-from onnx_opt.passes.quantize.statistics import Moments, Statistics
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array
 
 _THREADS = 4  # each holds a few copies of a covariance matrix
 _LARGEST_BIAS = 2.0**30
 _SAMPLED_ROWS = 4096
 HIGHEST_SQNR = 200.0
-
-
-class Mode(Enum):
-    """What happens to a layer's input."""
-
-    STATIC = "static"
-    DYNAMIC = "dynamic"
-    WEIGHT_ONLY = "weight only"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +55,6 @@ class Planner:
     def __init__(self, layers: Sequence[Layer], statistics: Statistics, settings: Settings) -> None:
         self.settings, self._statistics, self._probes = settings, statistics, Probes(layers)
         self._affines: dict[str, Affine] = {}
-        self._tables = {layer.weight for layer in layers if layer.kind is Kind.TABLE}
-        self._integer_grid = PairedInt8Grid if settings.is_portable else Int8Grid
 
     def plan(self, layers: Sequence[Layer], advance: Callable[[], None]) -> dict[int, Plan]:
         """`advance` is called once for each layer."""
@@ -89,21 +80,21 @@ class Planner:
     def affine(self, key: str) -> Affine | None:
         """The scale and zero point of a tensor that has just one; None if calibration never reached it."""
         if key not in self._affines and (histogram := self._statistics.histograms.get(key)):
-            # The GPU runtime wants no zero point, but takes uint8, which gives a Relu's result one more bit.
-            symmetric = self.settings.target == "tensorrt" or (self.settings.target == "cuda" and histogram.low < 0)
+            symmetric = self.settings.target.is_symmetric(histogram.low)
             low, high = choose_range(histogram, self.settings.ranges, symmetric=symmetric)
             self._affines[key] = Affine.covering(low, high, symmetric=symmetric)
         return self._affines.get(key)
 
     def _moment_key(self, layer: Layer) -> str | None:
         key = self._probes.moment_keys.get(layer)
-        return key if key in self._statistics.moments and self.settings.scheme != "int8-dynamic" else None
+        return key if key in self._statistics.moments and self.settings.scheme.learns_from_data else None
+
+    def _precision(self, layer: Layer) -> Precision:
+        wanted = self.settings.precision(layer)
+        return INT8_WEIGHTS if wanted.mode is Mode.STATIC and not self._moment_key(layer) else wanted
 
     def _mode(self, layer: Layer) -> Mode:
-        if layer.kind is Kind.PRODUCT and self.settings.scheme == "int8-dynamic":
-            return Mode.DYNAMIC
-        static = self.settings.scheme == "int8" or (self.settings.scheme == "fp8" and layer.kind is Kind.PRODUCT)
-        return Mode.STATIC if static and self._moment_key(layer) else Mode.WEIGHT_ONLY
+        return self._precision(layer).mode
 
     def _groups(self, layers: Sequence[Layer]) -> list[list[Layer]]:
         """Layers that share an input or a weight are planned together, so that each is quantized once."""
@@ -152,7 +143,7 @@ class Planner:
         return plans
 
     def _smooth(self, layers: Sequence[Layer], moments: Moments) -> tuple[Smoothing, Feedback | None]:
-        if self.settings.scheme == "fp8":
+        if self._precision(layers[0]).grid is Fp8Grid:
             return centre_for_fp8(moments), Feedback.of(moments, moments.variance, centred=True)
         limits = None
         if self.settings.ranges != "error":
@@ -166,7 +157,7 @@ class Planner:
         feedback = Feedback.of(moments, moments.variance / extent.half**1.5, centred=True)
         exposure = (feedback.residual if feedback else moments.variance)[0]
         weight = np.concatenate([layer.matrices() for layer in layers], 2) if layers[1:] else layers[0].matrices()
-        smoothing = smooth_for_int8(weight, extent, exposure, self._integer_grid)
+        smoothing = smooth_for_int8(weight, extent, exposure, self.settings.target.product_grid)
         if feedback and smoothing.factor is not None:
             feedback.rescale(smoothing.factor)
         return smoothing, feedback
@@ -222,12 +213,11 @@ class Planner:
         smoothing: Smoothing | None,
     ) -> Callable[[Array, slice], Grid]:
         first, mode = layers[0], self._mode(layers[0])
-        if mode is Mode.STATIC and self.settings.scheme == "fp8":
+        kind = self._precision(first).grid
+        if kind is Fp8Grid:
             grid = Fp8Grid.fit(float(max(weight.max(), -weight.min())))
             return lambda part, columns: grid
-        # A tied weight is a model's output head, its most sensitive layer, and at eight bits the table can share it.
-        blocked = first.kind is Kind.PRODUCT and weight.shape[1] % BLOCK == 0 and first.weight not in self._tables
-        if blocked and self.settings.scheme == "int4":
+        if kind is Int4Grid:
             importance = feedback.residual / feedback.residual.max() if feedback else np.ones(weight.shape[:2])
             return lambda part, columns: Int4Grid.fit(part, importance, first.weight.dtype)
         least = np.zeros((len(weight), weight.shape[2]))
@@ -237,7 +227,7 @@ class Planner:
                 assert source is not None
                 needed = np.abs(bias).astype(np.float64) / (float(source.scale) * _LARGEST_BIAS)
                 least = np.maximum(least, needed.reshape(len(weight), -1) if needed.ndim else needed)
-        kind = Int8Grid if mode is Mode.WEIGHT_ONLY or first.is_depthwise else self._integer_grid
+        assert issubclass(kind, Int8Grid)
         return lambda part, columns: kind.fit(part, least[:, columns])
 
 

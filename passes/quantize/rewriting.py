@@ -6,13 +6,14 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import numpy as np
 
-from onnx_opt.passes.quantize.grids import BLOCK, FP8
+from onnx_opt.passes.quantize.algorithms.smoothing import Smoothing
+from onnx_opt.passes.quantize.calibration.probes import Probes
+from onnx_opt.passes.quantize.formats.affine import Affine
+from onnx_opt.passes.quantize.formats.grids import BLOCK, FP8
 from onnx_opt.passes.quantize.layers import Kind, Layer, find_layers
 from onnx_opt.passes.quantize.placement import place
-from onnx_opt.passes.quantize.planning import Mode, Plan, Planner
-from onnx_opt.passes.quantize.probes import Probes
-from onnx_opt.passes.quantize.ranges import Affine
-from onnx_opt.passes.quantize.smoothing import Smoothing
+from onnx_opt.passes.quantize.planning import Plan, Planner
+from onnx_opt.passes.quantize.schemes import Mode
 from onnx_opt.rewriter import Constant, Graph, Pass, Rewriter, Tensor, Variable
 from onnx_opt.rewriter.inference import infer_graph, refine
 from onnx_opt.rewriter.ir import dtypes
@@ -42,7 +43,7 @@ class ApplyPlans(Pass):
         reads = place(
             rw.model.graph, list(convs), lambda tensor: self._planner.affine(keys.get(tensor, "")), settings.target
         )
-        builder = _Builder(rw, plans, settings.is_portable)
+        builder = _Builder(rw, plans, settings.target.integer_results)
         ending_at = {layer.last: layer for layer in plans}
         for node in rw.nodes():
             layer, affines = ending_at.get(node), reads.get(node, {})

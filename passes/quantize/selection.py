@@ -12,7 +12,6 @@ from onnx_opt.passes.quantize.settings import Settings
 
 # Below these shares of the model's weights, quantizing costs accuracy and saves nothing.
 _LEAST_SHARE = {Kind.PRODUCT: 1e-4, Kind.TABLE: 1e-3}
-_STEM_CHANNELS = 4
 
 
 def select(
@@ -29,7 +28,6 @@ def select(
 
 
 def _is_worth_it(layer: Layer, settings: Settings, total: int) -> bool:
-    if layer.kind is Kind.CONV and settings.target == "cuda":
-        # Tensor cores need many input channels, which neither a depthwise convolution nor an image's first has.
-        return layer.weight.shape[1] > _STEM_CHANNELS
+    if layer.kind is Kind.CONV:
+        return layer.weight.shape[1] >= settings.target.fewest_channels
     return layer.weight.size >= _LEAST_SHARE.get(layer.kind, 0) * total

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onnx_opt
-from onnx_opt.passes.quantize.grids import Int4Grid, Int8Grid, PairedInt8Grid
+from onnx_opt.passes.quantize.algorithms.ranges import Affine, choose_range
+from onnx_opt.passes.quantize.algorithms.rounding import Feedback, round_weight
+from onnx_opt.passes.quantize.calibration.probes import Probes
+from onnx_opt.passes.quantize.calibration.statistics import Histogram, Moments
+from onnx_opt.passes.quantize.formats.grids import Int4Grid, Int8Grid, PairedInt8Grid
 from onnx_opt.passes.quantize.layers import find_layers
-from onnx_opt.passes.quantize.probes import Probes
-from onnx_opt.passes.quantize.ranges import Affine, choose_range
-from onnx_opt.passes.quantize.rounding import Feedback, round_weight
-from onnx_opt.passes.quantize.statistics import Histogram, Moments
 from tests.judge import run_onnxruntime
 from tests.quantizing import build
 

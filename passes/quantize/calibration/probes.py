@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from onnx_opt.passes.quantize.calibration.padding import padding_masks, without_padding
+from onnx_opt.passes.quantize.calibration.statistics import Histogram, Moments, Statistics
 from onnx_opt.passes.quantize.layers import Kind, Layer
-from onnx_opt.passes.quantize.padding import padding_masks, without_padding
-from onnx_opt.passes.quantize.statistics import Histogram, Moments, Statistics
 from onnx_opt.rewriter import Tensor
 from onnx_opt.rewriter.errors import InputError
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array

@@ -8,7 +8,7 @@ from typing import ClassVar
 import ml_dtypes
 import numpy as np
 
-from onnx_opt.passes.quantize.ranges import SMALLEST_SCALE
+from onnx_opt.passes.quantize.formats.affine import SMALLEST_SCALE
 from onnx_opt.rewriter.ir.dtypes import FLOAT16, FLOAT32, INT8, Array, DType
 
 FP8, UINT4 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.uint4)

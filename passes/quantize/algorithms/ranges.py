@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from onnx_opt.passes.quantize.statistics import Histogram
+from onnx_opt.passes.quantize.calibration.statistics import Histogram
+from onnx_opt.passes.quantize.formats.affine import Affine
 from onnx_opt.rewriter.ir.dtypes import Array
 
 _PERCENTILE = 0.99999
@@ -14,24 +13,7 @@ _SHRINKS = np.geomspace(1, 1 / 16, 65)
 # Clipping always errs in one direction and hits the strongest features, so it harms more than rounding as large.
 _CLIPPING_WEIGHT = 2.0
 _ENTROPY_BINS, _ENTROPY_LEVELS = 2048, 128
-SMALLEST_SCALE = 1e-12
-
-
-@dataclass(frozen=True)
-class Affine:
-    """real = scale * (integer - zero_point)"""
-
-    scale: np.float32
-    zero_point: np.generic
-
-    @staticmethod
-    def covering(low: float, high: float, *, symmetric: bool) -> Affine:
-        """int8 around zero, or uint8 with a zero point. A tensor that was always zero gets the range of 1."""
-        low, high = min(low, 0), max(high, 0) if high or low else 1
-        if symmetric:
-            return Affine(np.float32(max(-low / 127, high / 127, SMALLEST_SCALE)), np.int8(0))
-        scale = max((high - low) / 255, SMALLEST_SCALE)
-        return Affine(np.float32(scale), np.uint8(round(-low / scale)))
+METHODS = ("error", "minmax", "percentile", "entropy")
 
 
 def choose_range(histogram: Histogram, method: str, *, symmetric: bool) -> tuple[float, float]:

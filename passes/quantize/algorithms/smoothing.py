@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_opt.passes.quantize.grids import FP8_MAX, Int8Grid
-from onnx_opt.passes.quantize.ranges import SMALLEST_SCALE
-from onnx_opt.passes.quantize.statistics import Moments
+from onnx_opt.passes.quantize.calibration.statistics import Moments
+from onnx_opt.passes.quantize.formats.affine import SMALLEST_SCALE
+from onnx_opt.passes.quantize.formats.grids import FP8_MAX, Int8Grid
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array
 
 _EXPONENTS = (0.35, 0.5, 0.65, 0.8, 0.9, 1.0)

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_opt.passes.quantize.grids import UINT4, Grid, Int4Grid
-from onnx_opt.passes.quantize.statistics import Moments
+from onnx_opt.passes.quantize.calibration.statistics import Moments
+from onnx_opt.passes.quantize.formats.grids import UINT4, Grid, Int4Grid
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array
 
 _BATCH = 64

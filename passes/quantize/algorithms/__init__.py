@@ -1,0 +1,1 @@
+"""The methods that choose numbers: ranges, channel scales and rounding."""

@@ -1,0 +1,1 @@
+"""What calibration watches, and the summaries that it keeps."""
