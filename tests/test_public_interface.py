@@ -1,5 +1,6 @@
 """Pins the public names, arguments and flags. Run this module to record a deliberate change."""
 
+import enum
 import importlib
 import inspect
 from pathlib import Path
@@ -10,7 +11,14 @@ from onnx_opt import passes
 from onnx_opt.cli import app
 
 RECORD = Path(__file__).with_name("public_interface.txt")
-MODULES = ("onnx_opt", "onnx_opt.backend", "onnx_opt.passes", "onnx_opt.rewriter", "onnx_opt.testing")
+MODULES = (
+    "onnx_opt",
+    "onnx_opt.backend",
+    "onnx_opt.compat",
+    "onnx_opt.passes",
+    "onnx_opt.rewriter",
+    "onnx_opt.testing",
+)
 # Of the other classes, only these members are promised.
 MEMBERS = {
     "Calibration": ("load", "merge", "save"),
@@ -20,7 +28,7 @@ MEMBERS = {
     "Rewriter": ("constant", "decline", "nodes", "op", "ops", "rebuild", "replace"),
     "Session": ("bind", "get_inputs", "get_outputs", "get_overridable_initializers", "profile", "run"),
 }
-MADE_BY_THE_LIBRARY = ("Calibration", "Model", "Rewriter", "Tensor")
+MADE_BY_THE_LIBRARY = ("Calibration", "Model", "OrtValue", "Rewriter", "Tensor")
 
 
 def signature(function):
@@ -32,8 +40,8 @@ def python_lines():
     for module in map(importlib.import_module, MODULES):
         for name in sorted(module.__all__):
             value = getattr(module, name)
-            is_error = isinstance(value, type) and issubclass(value, Exception)
-            called = callable(value) and not is_error and name not in MADE_BY_THE_LIBRARY
+            is_error_or_enum = isinstance(value, type) and issubclass(value, Exception | enum.Enum)
+            called = callable(value) and not is_error_or_enum and name not in MADE_BY_THE_LIBRARY
             yield f"{module.__name__}.{name}{signature(value) if called else ''}"
             for member in MEMBERS.get(name, ()):
                 yield f"{module.__name__}.{name}.{member}{signature(getattr(value, member))}"

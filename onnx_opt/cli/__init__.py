@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from onnx_opt.cli import bench, inspect, optimize, passes, quantize, run, verify
+from onnx_opt.cli import bench, execute, inspect, optimize, passes, quantize, run, verify
 from onnx_opt.cli.terminal import ExitCode, note
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
@@ -36,6 +36,7 @@ app = typer.Typer(
 )
 for _command in _COMMANDS:
     app.command()(_command)
+app.command("exec", context_settings={"allow_interspersed_args": False})(execute.execute)
 
 
 def _print_version(wanted: bool) -> None:
