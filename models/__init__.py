@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from models import classifiers, dlrm, llama, recurrent, sample, ssd, unet, yolo
+from models import classifiers, dlrm, llama, recurrent, sample, ssd, t5, unet, yolo
 from models.net import Example
 
 __all__ = ["BUILDERS", "Example"]
@@ -20,5 +20,6 @@ BUILDERS: dict[str, Callable[[], Example]] = {
     "yolo": yolo.yolo,
     "ssd": ssd.ssd,
     "llama": llama.llama,
+    "t5": t5.t5,
 }
 """Each gives a model and two feeds of different shapes."""

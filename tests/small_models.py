@@ -1,5 +1,7 @@
 """Small models that tests of files and commands share."""
 
+import cProfile
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -33,3 +35,10 @@ def stored_fill(path):
 def operators(model):
     graph = model.graph if isinstance(model, onnx.ModelProto) else onnx.load(model).graph
     return [node.op_type for node in graph.node]
+
+
+def calls_made_by(function, *arguments, **options):
+    """How many functions a call enters: a measure of work that a busy machine does not change."""
+    profile = cProfile.Profile()
+    profile.runcall(function, *arguments, **options)
+    return sum(entry.callcount for entry in profile.getstats())

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnx_opt.feeds.signature import type_text
+from onnx_opt.passes.analysis.costs import node_flops
 from onnx_opt.passes.prepare.preparation import prepare, prepare_as_written
 from onnx_opt.passes.surgery.interface import overridable_inputs, required_inputs
-from onnx_opt.reports.flops import node_flops
 from onnx_opt.rewriter import Constant, Model, Node, Tensor
 from onnx_opt.rewriter.inference import infer_graph
 from onnx_opt.rewriter.io.declarations import declaration, declared_info

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx_opt.rewriter import Constant, Node, Rewriter, Tensor
+from onnx_opt.rewriter import Constant, Graph, Node, Options, Tensor
 from onnx_opt.rewriter.ir import dtypes
 
 _MOVES = frozenset(
@@ -26,17 +26,17 @@ _KEEP_SIGN = _MOVES | {"Add", "Sum", "Where", "Max", "Min", "ConstantOfShape"}
 _LONGEST_CHAIN = 12
 
 
-def masking_nodes(rw: Rewriter) -> set[Node]:
+def masking_nodes(graph: Graph, options: Options) -> set[Node]:
     """The nodes at which a huge negative input only masks a softmax, so that a smaller one does as well."""
     found: set[Node] = set()
-    for node in reversed(list(rw.model.graph.walk())):
-        if rw.keeps(node):
+    for node in reversed(list(graph.walk())):
+        if node.is_among(options.keep):
             continue
         if node.is_op(*_KEEP_SIGN) or (node.is_op("Mul") and any(map(_is_indicator, node.inputs))):
             result = node.outputs[0]
             if not result.is_output and all(user in found or _is_end(user) for user in result.outputs):
                 found.add(node)
-        elif node.is_op("Attention") and node.attrs.get("qk_matmul_output_mode") != 2 and not rw.options.for_runtime:
+        elif node.is_op("Attention") and node.attrs.get("qk_matmul_output_mode") != 2 and not options.for_runtime:
             found.add(node)
     return found
 

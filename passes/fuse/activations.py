@@ -7,24 +7,18 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnx_opt.passes.fuse.matching import (
-    FUSED_TYPES,
-    affine,
-    affine_step,
-    factors,
-    is_close,
-    is_polynomial,
-    is_private,
-    literal,
-    polynomial,
-    scalar,
-)
+from onnx_opt.passes.analysis.affine import affine, affine_step, factors, polynomial, scalar
+from onnx_opt.passes.analysis.producers import is_private
+from onnx_opt.passes.analysis.sensitivity import Use, rounding_matters
+from onnx_opt.passes.fuse.matching import FUSED_TYPES, is_close, is_polynomial, literal
 from onnx_opt.passes.simplify.forms import producer
 from onnx_opt.rewriter import Const, Node, OneOf, Op, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.patterns import attribute
 
 _ERF_ARGUMENT = (0.0, math.sqrt(0.5))
 _TANH_ARGUMENT = (0.0, math.sqrt(2 / math.pi), 0.0, 0.044715 * math.sqrt(2 / math.pi))
+# Runtimes compute these functions to an absolute error, so their tails are zero or noise.
+_NEEDS_TAIL = Use.STEP | Use.NEAR_ZERO
 _GATES = ("Erf", "Tanh", "Sigmoid", "HardSigmoid", "Clip")
 
 
@@ -48,6 +42,8 @@ def fuse_gated_activation(rw: Rewriter, node: Node) -> Tensor | None:
     for x, gate in itertools.permutations(terms, 2):
         if (found := _gated(rw, x, gate)) is None:
             continue
+        if rounding_matters(rw, product, _NEEDS_TAIL):
+            return rw.decline("its exact values or its tail could matter")
         if rw.can_use(found.since):
             result = rw.op(found.op, x, opset=found.since, **found.attrs)
         elif found.op == "HardSwish" and not producer(rw, gate, "HardSigmoid"):
@@ -74,6 +70,8 @@ def fuse_hard_sigmoid(rw: Rewriter, node: Node) -> Tensor | None:
     removable = is_private(clip.inputs[0]) and (clip is node or is_private(outer.x))
     if not removable or not line.shift or not is_close(outer.scale * height, 1, outer.x):
         return None
+    if rounding_matters(rw, node.outputs[0], _NEEDS_TAIL):
+        return rw.decline("its exact values could matter")
     return rw.op("HardSigmoid", line.x, alpha=line.scale / height, beta=line.shift / height)
 
 
@@ -100,6 +98,8 @@ def fuse_sigmoid(rw: Rewriter, divisor: Tensor, one: Tensor | None = None) -> Te
     negation = power and affine_step(rw, power)
     if not negation or (negation.scale, negation.shift) != (-1, 0) or (one and scalar(one, divisor) is None):
         return None
+    if rounding_matters(rw, rw.node.outputs[0], _NEEDS_TAIL):
+        return rw.decline("its exact values or its tail could matter")
     return rw.op("Sigmoid", negation.x)
 
 
@@ -107,6 +107,8 @@ def fuse_sigmoid(rw: Rewriter, divisor: Tensor, one: Tensor | None = None) -> Te
 def fuse_softplus(rw: Rewriter, total: Tensor) -> Tensor | None:
     """log(1 + exp(x))."""
     x = _one_plus(rw, total, "Exp")
+    if x and rounding_matters(rw, rw.node.outputs[0], Use.STEP):
+        return rw.decline("the rounding could matter")
     return x and rw.op("Softplus", x)
 
 

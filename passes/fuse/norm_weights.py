@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnx_opt.passes.analysis.sensitivity import loses_epsilon
 from onnx_opt.passes.simplify.forms import inverse
 from onnx_opt.rewriter import Const, Constant, Node, OneOf, Op, Rewriter, Tensor, rule
 from onnx_opt.rewriter.ir import dims, dtypes
@@ -29,6 +30,8 @@ def absorb_weight(rw: Rewriter, node: Node, norm: Node, weight: Tensor, transpos
     values = _as_weight(norm, weight, transpose)
     if values is None or not isinstance(scale, Constant) or not isinstance(bias, Constant | None):
         return rw.decline("the weight varies along other axes, or the normalization's weights are not constant")
+    if node.op == "Add" and bias and loses_epsilon(rw, node.outputs[0], bias.values, values):
+        return rw.decline("the bias would round an epsilon away")
     with np.errstate(all="ignore"):
         if node.op == "Add":
             weights = [scale.values, values + bias.values if bias else values]

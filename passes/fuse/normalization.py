@@ -7,18 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_opt.passes.fuse.matching import (
-    FUSED_TYPES,
-    affine,
-    declining,
-    factors,
-    is_close,
-    is_private,
-    literal,
-    reduced_axes,
-    refuse,
-    scalar,
-)
+from onnx_opt.passes.analysis.affine import affine, factors, scalar
+from onnx_opt.passes.analysis.producers import is_private
+from onnx_opt.passes.fuse.matching import FUSED_TYPES, declining, is_close, literal, reduced_axes, refuse
 from onnx_opt.passes.fuse.norm_weights import absorb_casts, absorb_weight, fuse_group_normalization
 from onnx_opt.passes.simplify.forms import inverse, producer, transpose
 from onnx_opt.rewriter import Node, OneOf, Op, Rewriter, RuleSet, Tensor, rule

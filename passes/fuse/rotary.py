@@ -9,8 +9,9 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from onnx_opt.passes.analysis.affine import affine_step
 from onnx_opt.passes.fuse.heads import PACKED, PLAIN, Order, cheapest, find_heads, unpack
-from onnx_opt.passes.fuse.matching import MismatchError, affine_step, declining, fused_type, refuse
+from onnx_opt.passes.fuse.matching import MismatchError, declining, fused_type, refuse
 from onnx_opt.passes.fuse.sizes import OPSET, Sizes
 from onnx_opt.passes.fuse.views import RESHAPES, merged, views
 from onnx_opt.passes.simplify.forms import producer

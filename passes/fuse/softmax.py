@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnx_opt.passes.analysis.sensitivity import Use, rounding_matters
 from onnx_opt.passes.fuse.matching import reduced_axes
 from onnx_opt.rewriter import Node, OneOf, Op, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.ir import dtypes
@@ -41,6 +42,8 @@ def _over_axis(rw: Rewriter, op: str, x: Tensor, total: Node) -> Tensor | None:
     axes = reduced_axes(total)
     if axes is None or len(axes) != 1 or not dtypes.is_float(x.dtype):
         return rw.decline("the sum is not over one axis that it keeps")
+    if rounding_matters(rw, rw.node.outputs[0], Use.STEP):
+        return rw.decline("the rounding could matter")
     if axes[0] == x.info.rank - 1:
         return rw.op(op, x, axis=axes[0])
     if not rw.can_use(_ONE_AXIS_FROM):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from onnx_opt.passes.fuse.matching import affine_step
+from onnx_opt.passes.analysis.affine import affine_step
 from onnx_opt.passes.simplify.forms import VIEWS, producer
 from onnx_opt.rewriter import Constant, Node, Rewriter, Tensor
 from onnx_opt.rewriter.ir import dims

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from onnx_opt.passes.analysis.products import PRODUCTS
 from onnx_opt.passes.analysis.ranges import Ranges
 from onnx_opt.passes.precision.choice import TYPE_BLIND, Choice
 from onnx_opt.rewriter import Constant, Graph, Node, Pass, Rewriter, Tensor, Variable
@@ -41,13 +43,29 @@ class ConvertPrecision(Pass):
         if not rw.can_use(opset):
             raise UnsupportedError(f"{self.precision} needs opset {opset}, not {rw.opset}; convert the opset as well")
         infer_graph(graph)
-        ranges = Ranges(rw, dtype, self._samples)
+        ranges = Ranges(graph, dtype, rw.options, self._samples)
         choice = Choice(rw, dtype, ranges, self._keep_io_types)
+        if not rw.options.for_runtime and (why := _why_futile(graph, dtype, choice)):
+            warnings.warn(f"{self.precision} {why}", stacklevel=2)
         if choice.narrow or choice.narrow_io:
             _Retyping(graph, dtype, ranges, choice, max(opset, rw.opset)).apply()
             forget(graph)
             _remove_empty_casts(rw)
             rw.changes += len(choice.narrow) + len(choice.narrow_io)
+
+
+def _why_futile(graph: Graph, dtype: DType, choice: Choice) -> str | None:
+    """What to tell a user whose model would come back as slow and as large as it was."""
+    nodes = list(graph.walk())
+    types = {x.dtype for node in nodes for x in (*node.inputs, *node.outputs) if dtypes.is_float(x.dtype)}
+    products = [node for node in nodes if node.is_op(*PRODUCTS) and node.inputs[0].dtype == FLOAT32]
+    if not choice.narrow and FLOAT32 not in types:
+        found = " and ".join(sorted(map(str, types))) or "integers"
+        return f"converted nothing: only float32 is converted, and the model computes in {found}; export it in float32"
+    if choice.narrow and (not products or any(node in choice.narrow for node in products)):
+        return None
+    what = "no product or convolution" if choice.narrow else "nothing"
+    return f"converted {what}: the nodes need float32, or have no {dtype} in this opset; --explain says why for each"
 
 
 class _Retyping:

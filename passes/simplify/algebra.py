@@ -2,32 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
-
 import numpy as np
 
+from onnx_opt.passes.analysis.sensitivity import loses_epsilon, rounding_matters
 from onnx_opt.passes.simplify import forms, weights
 from onnx_opt.rewriter import Const, Constant, Node, OneOf, Op, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import FLOAT64
-
-_STEPS = (
-    *("Floor", "Ceil", "Round", "Sign", "Mod", "Range", "Resize", "Upsample"),
-    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
-)
-_CARRIERS = (*forms.VIEWS, "Add", "Sub", "Mul", "Div", "Min", "Max", "Clip", "Cast", "Concat")
-_FARTHEST_ROUNDING = 5
-
-
-def is_rounded_next(x: Tensor) -> bool:
-    """Whether a float soon becomes an index, a size or a decision, which a last-bit change could flip."""
-    readers = x.outputs[: forms.MOST_SIBLINGS]
-    for _ in range(_FARTHEST_ROUNDING):
-        if any(n.is_op(*_STEPS) or (n.is_op("Cast") and not dtypes.is_float(n.outputs[0].dtype)) for n in readers):
-            return True
-        onward = (user for node in readers if node.is_op(*_CARRIERS) for user in node.outputs[0].outputs)
-        readers = list(itertools.islice(onward, forms.MOST_SIBLINGS))
-    return False
 
 
 @rule(Op("Add", Op("Add", "x", Const("a"), single_use=True), Const("b"), name="node"), exact=False)
@@ -39,8 +20,10 @@ def merge_offsets(rw: Rewriter, node: Node, x: Tensor, a: Constant, b: Constant)
     if not dtypes.is_float(a.dtype):
         return rw.op("Add", x, np.add(a.values, b.values))
     total = weights.summed(a.values.astype(FLOAT64), b.values.astype(FLOAT64), a.dtype)
-    if total is None or is_rounded_next(node.outputs[0]):
+    if total is None or rounding_matters(rw, node.outputs[0]):
         return rw.decline("the rounding of the sum could matter")
+    if loses_epsilon(rw, node.outputs[0], a.values, b.values):
+        return rw.decline("the sum would round an epsilon away")
     return rw.op("Add", x, total)
 
 
@@ -51,7 +34,7 @@ _RECIPROCAL = OneOf(Op("Reciprocal", "y", single_use=True), Op("Div", Const("one
 def divide_directly(rw: Rewriter, node: Node, x: Tensor, y: Tensor, one: Constant | None = None) -> Tensor | None:
     if rw.options.for_runtime or not dtypes.is_float(y.dtype) or (one and not forms.fits_within(one.shape, y.shape)):
         return None
-    return rw.decline("the rounding could matter") if is_rounded_next(node.outputs[0]) else rw.op("Div", x, y)
+    return rw.decline("the rounding could matter") if rounding_matters(rw, node.outputs[0]) else rw.op("Div", x, y)
 
 
 @rule(Op(("Add", "Sub"), "x", Op("Neg", "y", single_use=True), name="node"))

@@ -6,6 +6,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from onnx_opt.passes.analysis.producers import is_editable as is_editable
+from onnx_opt.passes.analysis.producers import producer as producer
 from onnx_opt.rewriter import Constant, Node, Rewriter, Tensor
 from onnx_opt.rewriter.inference import BAD_ARGUMENTS, input_infos
 from onnx_opt.rewriter.ir import dims, dtypes
@@ -14,7 +16,6 @@ from onnx_opt.rewriter.ir.dtypes import Array
 from onnx_opt.rewriter.ir.info import NotKnownError
 from onnx_opt.rewriter.ops.tensor.reshaping import permutation
 from onnx_opt.rewriter.ops.tensor.slicing import pad_widths, slice_cuts
-from onnx_opt.rewriter.passes import OLDEST_OPSET
 
 TO_THE_END = 2**63 - 1
 MOST_SIBLINGS = 64
@@ -35,16 +36,6 @@ POINTWISE = (*UNARY, *BROADCASTING)
 NORMS = ("LayerNormalization", "RMSNormalization")
 
 _LARGEST_UNIFORM = 1 << 16
-
-
-def is_editable(rw: Rewriter, node: Node, *ops: str) -> bool:
-    """Whether this is one of these standard operators, and a rewrite may take it apart."""
-    return node.is_op(*ops) and node.opset >= OLDEST_OPSET and not rw.keeps(node)
-
-
-def producer(rw: Rewriter, tensor: Tensor, *ops: str) -> Node | None:
-    node = tensor.producer
-    return node if node and is_editable(rw, node, *ops) else None
 
 
 def sole_producer(rw: Rewriter, tensor: Tensor, *ops: str) -> Node | None:

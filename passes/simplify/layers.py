@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnx_opt.passes.analysis.products import is_learned
+from onnx_opt.passes.analysis.sensitivity import loses_epsilon, rounding_matters
 from onnx_opt.passes.simplify import forms, weights
 from onnx_opt.passes.simplify.reshapes import known_nonzero
 from onnx_opt.rewriter import Const, Constant, Maybe, Node, Op, Rewriter, RuleSet, Tensor, rule
@@ -38,6 +40,25 @@ def rescaled_layer(rw: Rewriter, layer: Node, scale: Array, shift: Array) -> Ten
     return rw.rebuild(layer, *inputs, beta=None)
 
 
+def keeps_answer(rw: Rewriter, result: Tensor, weight: Tensor, scale: Array, shift: Array) -> bool:
+    """Whether a product with this weight may take a scale and a shift in, though that rounds `result` differently.
+
+    Designed weights, such as a box filter's, give exact sums, on which a comparison or a rounding may rely.
+    """
+    is_exact = (np.abs(np.frexp(scale)[0]) == 0.5).all() and not shift.any()
+    return is_exact or is_learned(weight) or not rounding_matters(rw, result)
+
+
+def _folded(rw: Rewriter, layer: Node, scale: Array, shift: Array) -> Tensor | None:
+    """The layer that replaces the visited node, which scales and shifts its result."""
+    result, bias = rw.node.outputs[0], layer.input(2)
+    if not keeps_answer(rw, result, layer.inputs[1], scale, shift):
+        return rw.decline("the rounding could matter")
+    if isinstance(bias, Constant) and (scale == 1).all() and loses_epsilon(rw, result, bias.values, shift):
+        return rw.decline("the bias would round an epsilon away")
+    return rescaled_layer(rw, layer, scale, shift)
+
+
 def _is_inference(node: Node) -> bool:
     return len(node.outputs) == 1 and not node.attrs.get("training_mode") and node.attrs.get("spatial", 1) == 1
 
@@ -70,8 +91,8 @@ def fold_arithmetic_into_layer(rw: Rewriter, node: Node, layer: Node, c: Constan
     if values is None:
         return rw.decline("the constant is not one number for each channel")
     if node.op in ("Mul", "Div"):
-        return rescaled_layer(rw, layer, factor_of(node, values), np.zeros(1))
-    return rescaled_layer(rw, layer, np.ones(1), values.astype(FLOAT64) * (1 if node.op == "Add" else -1))
+        return _folded(rw, layer, factor_of(node, values), np.zeros(1))
+    return _folded(rw, layer, np.ones(1), values.astype(FLOAT64) * (1 if node.op == "Add" else -1))
 
 
 @rule(Op("BatchNormalization", "x", ..., name="node"), exact=False)
@@ -89,7 +110,7 @@ def fold_batch_norm(rw: Rewriter, node: Node, x: Tensor) -> Tensor | None:
     gain, bias, mean, variance = statistics
     with np.errstate(all="ignore"):
         scale = gain / np.sqrt(variance + node.attrs.get("epsilon", np.float32(1e-5)))
-        return rescaled_layer(rw, layer, scale, bias - mean * scale)
+        return _folded(rw, layer, scale, bias - mean * scale)
 
 
 def _is_matrix_product(node: Node) -> bool:

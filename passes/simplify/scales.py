@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnx_opt.passes.analysis.sensitivity import rounding_matters
 from onnx_opt.passes.simplify import forms, layers, weights
-from onnx_opt.passes.simplify.algebra import is_rounded_next
 from onnx_opt.rewriter import Const, Constant, Node, Op, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import Array
@@ -99,7 +99,9 @@ def fold_scale_upstream(rw: Rewriter, node: Node, x: Tensor, c: Constant) -> Ten
     factor = None if values is None else layers.factor_of(node, values)
     if factor is None or not _may_move(x, factor):
         return None
-    return rw.decline("the rounding could matter") if is_rounded_next(node.outputs[0]) else _absorb(rw, x, factor)
+    if rounding_matters(rw, node.outputs[0]):
+        return rw.decline("the rounding could matter")
+    return _absorb(rw, x, factor)
 
 
 @rule(Op(("MatMul", "Gemm", "Conv"), "a", "b", ..., name="node"), exact=False)
@@ -116,7 +118,10 @@ def fold_scale_across_product(rw: Rewriter, node: Node) -> Tensor | None:
             continue
         if isinstance(other, Constant) and not weights.is_float_weight(other, rw):
             return rw.decline("the weight is shared")
-        if (scaled := _absorb(rw, other, layers.factor_of(scaling, c.values))) is not None:
+        factor = layers.factor_of(scaling, c.values)
+        if not layers.keeps_answer(rw, node.outputs[0], other, factor, np.zeros(1)):
+            return rw.decline("the rounding could matter")
+        if (scaled := _absorb(rw, other, factor)) is not None:
             return rw.rebuild(node, *((x, scaled) if position == 0 else (scaled, x)), *node.inputs[2:])
     return None
 

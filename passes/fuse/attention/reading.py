@@ -6,10 +6,12 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from onnx_opt.passes.analysis.affine import affine_step, scalar
+from onnx_opt.passes.analysis.producers import is_private
 from onnx_opt.passes.fuse.attention.positions import uniform_value
 from onnx_opt.passes.fuse.attention.products import PRODUCTS, queries_and_keys
 from onnx_opt.passes.fuse.heads import PLAIN, TRANSPOSED, Order
-from onnx_opt.passes.fuse.matching import MismatchError, affine_step, is_private, refuse, scalar
+from onnx_opt.passes.fuse.matching import MismatchError, refuse
 from onnx_opt.passes.fuse.views import RESHAPES, views
 from onnx_opt.passes.simplify.forms import producer
 from onnx_opt.rewriter import Node, Rewriter, Tensor

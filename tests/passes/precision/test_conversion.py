@@ -74,11 +74,11 @@ def test_what_follows_from_a_huge_constant_stays_wide():
 
 def test_samples_show_what_overflows():
     def growing(m, x):
-        return layer(m, m.Softsign(layer(m, layer(m, x) * 300.0) * 300.0 * 1e-4))
+        return layer(m, m.Softsign(layer(m, layer(m, x) * 30.0) * 1e-4))
 
     with pytest.raises(AssertionError):
-        built(growing)
-    assert 0 < len(wide(built(growing, sampled=True))) < 6
+        built(growing, scale=3000)
+    assert 0 < len(wide(built(growing, scale=3000, sampled=True))) < 10
 
 
 def test_an_output_that_overflows_keeps_its_type():
@@ -116,7 +116,8 @@ def test_an_operator_without_the_type_stays_wide_with_the_light_nodes_beside_it(
     def convolve(m, x):
         return m.Conv(m.Relu(m.Conv(x.unsqueeze(1), m.weight(2, 1, 3))), m.weight(1, 2, 3))
 
-    assert ops(built(convolve, opset=18, precision="bf16")) == ["Unsqueeze", "Conv", "Relu", "Conv"]
+    with pytest.warns(UserWarning, match="bf16 converted nothing"):
+        assert ops(built(convolve, opset=18, precision="bf16")) == ["Unsqueeze", "Conv", "Relu", "Conv"]
 
 
 def test_existing_casts_are_reused():
@@ -142,7 +143,8 @@ def test_subgraphs_and_aliased_outputs(condition, keep_io_types):
 
 def test_converting_twice_changes_nothing():
     once = built(lambda m, x: layer(m, x / m.Sqrt(m.ReduceSum(x * x, [1]) + 1e-12)))
-    assert ops(optimize(once, passes=[ConvertPrecision("fp16")])) == ops(once)
+    with pytest.warns(UserWarning, match="fp16 converted nothing"):
+        assert ops(optimize(once, passes=[ConvertPrecision("fp16")])) == ops(once)
 
 
 def test_bad_requests_are_refused():

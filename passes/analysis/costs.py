@@ -1,13 +1,58 @@
-"""Counts the arithmetic of products and convolutions, two operations for each multiply-add, in symbolic sizes."""
+"""What a run costs. Only products and convolutions count as arithmetic, two operations for each multiply-add."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
-from onnx_opt.rewriter import Node
+from onnx_opt.rewriter import Constant, Graph, Node, Variable
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Dim
 from onnx_opt.rewriter.ir.info import NotKnownError
+
+
+class Cost(NamedTuple):
+    flops: float
+    elements: float
+    """Of the largest tensor that is not a weight."""
+
+    def is_within(self, limit: Cost) -> bool:
+        return self.flops <= limit.flops and self.elements <= limit.elements
+
+
+def cost_of(graph: Graph, shapes: Mapping[Variable, tuple[int, ...]]) -> Cost:
+    """An estimate for inputs of these shapes, once the graph's shapes are inferred. A loop's body counts once."""
+    free = {
+        dim.atom: size
+        for tensor, shape in shapes.items()
+        for dim, size in zip(tensor.shape or (), shape, strict=False)
+        if isinstance(dim, dims.Sym) and dim.atom
+    }
+    # Sizes that inference could not relate to the inputs' are most often equal to one of them.
+    guess = max(free.values(), default=1)
+    sizes = defaultdict(lambda: guess, free)
+    flops = 0
+    elements = max((dims.evaluate(dims.volume(shape), sizes) for shape in shapes.values()), default=0)
+    for node in graph.walk():
+        shape = node.outputs[0].shape if node.outputs else None
+        if shape is not None and _unknown_sizes(shape, free) <= 1:
+            with suppress(ZeroDivisionError):
+                flops += dims.evaluate(node_flops(node) or 0, sizes)
+                if not all(isinstance(x, Constant) for x in node.inputs):
+                    elements = max(elements, dims.evaluate(_output_size(node), sizes))
+    return Cost(flops, elements)
+
+
+def _unknown_sizes(shape: dims.Shape, known: Mapping[dims.Atom, int]) -> int:
+    count = 0
+    for dim in shape:
+        try:
+            dims.evaluate(dim, known)
+        except (KeyError, ZeroDivisionError):
+            count += 1
+    return count
 
 
 def node_flops(node: Node) -> Dim | None:
