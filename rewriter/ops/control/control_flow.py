@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from onnx_opt.rewriter.io.declarations import declared_info
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.graph import Graph
@@ -49,12 +51,16 @@ def loop(xp: XP, limit: Value = None, condition: Value = None, *initial: Value, 
     carried = [*initial, *[None] * (len(slots) - len(initial))]  # empty optionals at the end were dropped
     scanned = body.graph.outputs[1 + len(slots) :]
     rows: list[list[Value]] = [[] for _ in scanned]
-    going, endless = condition is None or bool(condition.reshape(())), _never_stops(body.graph)
-    counter_shape, true = _counter_shape(counter), xp.ones(_counter_shape(flag), dtypes.BOOL)
+    going = condition is None or bool(condition.reshape(()))
+    endless = _never_stops(body.graph)
+    counter_shape = _counter_shape(counter)
+    rank = len(counter_shape)
+    true = xp.ones(_counter_shape(flag), dtypes.BOOL)
     for trip in itertools.count() if limit is None else range(int(limit.reshape(()))):
         if not going:
             break
-        proceed, *results = body(xp.full(counter_shape, trip, dtypes.INT64), true, *carried)
+        number = np.array(trip, dtypes.INT64, ndmin=rank) if xp is np else xp.full(counter_shape, trip, dtypes.INT64)
+        proceed, *results = body(number, true, *carried)
         carried = results[: len(slots)]
         for collected, row in zip(rows, results[len(slots) :], strict=True):
             collected.append(row)
@@ -176,6 +182,8 @@ def _stacked_info(row: Info, count: dims.Dim, axis: int) -> Info:
 
 def _stack(xp: XP, rows: Sequence[Value], tensor: Tensor, axis: int) -> Value:
     """The values that `tensor` had on each trip. Without any, its sizes that are not fixed are 0."""
+    if rows and xp is np and axis == 0 and rows[0].dtype.kind != "O":
+        return np.array(rows)  # np.stack spends a microsecond on each row
     if rows:
         return xp.stack(rows, axis)
     known = declared_info(tensor.declared.type).shape if tensor.shape is None and tensor.declared else tensor.shape

@@ -36,6 +36,8 @@ def _matmul_shape(a: Info, b: Info) -> Info:
 def matmul(xp: XP, a: Value, b: Value) -> Value:
     if xp is not np:
         return xp.matmul(a, b)
+    if a.dtype is FLOAT32 and b.dtype is FLOAT32:
+        return _blas(a, b)
     if dtypes.is_float(a.dtype):
         return as_type(_blas(widened(a), widened(b)), a.dtype)
     if _magnitude(a) * _magnitude(b) * math.prod(a.shape[-1:]) <= _EXACT_IN_FLOAT64:
@@ -76,14 +78,18 @@ def gemm_shape(a: Info, b: Info, *_: Info | None, transA: int = 0, transB: int =
 def gemm(
     xp: XP, a: Value, b: Value, c: Value = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Value:
-    shape, dtype = gemm_shape(Info(shape=a.shape), Info(shape=b.shape), transA=transA, transB=transB).dims, a.dtype
+    dtype = a.dtype
+    is_plain = xp is np and a.ndim == b.ndim == 2  # NumPy checks these itself, and far sooner
+    if not is_plain:
+        gemm_shape(Info(shape=a.shape), Info(shape=b.shape), transA=transA, transB=transB)
     if xp is np:
         a, b = widened(a), widened(b)
     y = matmul(xp, xp.swapaxes(a, -1, -2) if transA and a.ndim > 1 else a, b.transpose(1, 0) if transB else b)
     if alpha != 1:
         y = widened(y) * alpha
     if c is not None and beta != 0:
-        if dims.broadcast_shapes(shape, c.shape) != shape:
+        shape = tuple(y.shape)
+        if not (is_plain and c.shape == shape[1:]) and dims.broadcast_shapes(shape, c.shape) != shape:
             raise ValueError(f"a bias of shape {c.shape} does not broadcast to {shape}")
         y = widened(y) + (widened(c) if beta == 1 else widened(c) * beta)
     return as_type(y, dtype)

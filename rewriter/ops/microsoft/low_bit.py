@@ -1,6 +1,7 @@
 """Products and look-ups with weights of a few bits, quantized in blocks."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,6 +22,14 @@ def _unpacked(xp: XP, packed: Value, bits: int) -> Value:
     """The fields of each byte along the last axis, lowest first."""
     if bits == 8:
         return packed
+    if xp is np:  # far quicker than stacking: each byte widens to an integer that has a byte for each field
+        wide = packed.astype(f"<u{8 // bits}", order="C")
+        spread_out = wide.copy()
+        for field in range(1, 8 // bits):
+            spread_out |= wide << field * (8 - bits)
+        fields = spread_out.view(UINT8)
+        fields &= 2**bits - 1
+        return fields
     fields = [xp.bitwise_and(xp.right_shift(packed, shift), 2**bits - 1) for shift in range(0, 8, bits)]
     return xp.stack(fields, axis=packed.ndim).reshape(*packed.shape[:-1], packed.shape[-1] * len(fields))
 
@@ -48,8 +57,36 @@ def matmul_n_bits(
 ) -> Value:
     """`accuracy_level` permits a coarser product, and this one is as exact as the input's type."""
     refuse("MatMulNBits", weight_prepacked=bool(weight_prepacked), **{f"{bits} bits": bits not in (2, 4, 8)})
+    weights = n_bit_weights(xp, b, scales, zeros, groups, K=K, N=N, block_size=block_size, bits=bits)
+
+    def product(a: Value, columns: slice) -> Value:
+        return matmul(xp, a, as_type(weights(columns), a.dtype).transpose(1, 0))
+
+    if xp is not np:
+        return plus(product(a, slice(None)), bias)
+    wide = widened(a)
+    step = max(64, _DEQUANTIZED // K)
+    parts = [product(wide, slice(start, start + step)) for start in range(0, N, step)]
+    return as_type(plus(np.concatenate(parts, axis=-1), bias), a.dtype)
+
+
+def n_bit_weights(
+    xp: XP,
+    b: Value,
+    scales: Value,
+    zeros: Value,
+    groups: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    **_: int,
+) -> Callable[[slice], Value]:
+    """A function that gives MatMulNBits's weights for some of its N columns, as float32 [columns, K]."""
     blocks = -(-K // block_size)
-    b, scales = b.reshape(N, blocks, block_size * bits // 8), scales.reshape(N, blocks)
+    b = b.reshape(N, blocks, block_size * bits // 8)
+    scales = scales.reshape(N, blocks)
     if zeros is not None:
         zeros = zeros.reshape(N, math.prod(zeros.shape) // N)
         zeros = (_unpacked(xp, zeros, bits) if zeros.dtype == UINT8 else zeros)[:, :blocks]
@@ -58,21 +95,19 @@ def matmul_n_bits(
         values = as_type(values, FLOAT32)
         return xp.expand_dims(values, 2) if groups is None else xp.take(values, groups[:K], axis=1)
 
-    def product(a: Value, columns: slice) -> Value:
+    def dequantized(columns: slice) -> Value:
         steps = _unpacked(xp, b[columns], bits).astype(FLOAT32)
         if groups is not None:
             steps = steps.reshape(steps.shape[0], blocks * block_size)[:, :K]
-        weights = (steps - (2 ** (bits - 1) if zeros is None else per_weight(zeros[columns]))) * per_weight(
-            scales[columns]
-        )
-        weights = weights.reshape(steps.shape[0], math.prod(steps.shape[1:]))[:, :K]
-        return matmul(xp, a, as_type(weights, a.dtype).transpose(1, 0))
+        zero = 2 ** (bits - 1) if zeros is None else per_weight(zeros[columns])
+        if xp is np:
+            steps -= zero
+            steps *= per_weight(scales[columns])
+        else:
+            steps = (steps - zero) * per_weight(scales[columns])
+        return steps.reshape(steps.shape[0], math.prod(steps.shape[1:]))[:, :K]
 
-    if xp is not np:
-        return plus(product(a, slice(None)), bias)
-    wide, step = widened(a), max(64, _DEQUANTIZED // K)
-    parts = [product(wide, slice(start, start + step)) for start in range(0, N, step)]
-    return as_type(plus(np.concatenate(parts, axis=-1), bias), a.dtype)
+    return dequantized
 
 
 def _gather_shape(

@@ -4,21 +4,22 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from operator import mul
 from typing import Any, Unpack
 
 import numpy as np
 
 from onnx_opt.rewriter.ir.dims import Dim, Shape
-from onnx_opt.rewriter.ir.dtypes import INT32, Array
+from onnx_opt.rewriter.ir.dtypes import INT32
 from onnx_opt.rewriter.ir.info import Info, NotKnownError
 from onnx_opt.rewriter.ops.math.products import integer_matmul, matmul, require_equal
+from onnx_opt.rewriter.ops.nn.depthwise import depthwise
 from onnx_opt.rewriter.ops.nn.windows import WindowAttributes, Windows
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.tensor.casts import as_type, widened
 
 # Elements of unfolded windows that the host holds at once. It bounds memory and keeps them in cache.
 _UNFOLDED = 1 << 19
+_FEW_PLACES = 16
 
 
 def per_channel(values: Value, rank: int) -> Value:
@@ -27,7 +28,7 @@ def per_channel(values: Value, rank: int) -> Value:
 
 
 def kernel_of(w: Sequence[Dim], kernel_shape: Sequence[int] = ()) -> tuple[int, ...]:
-    kernel = tuple(size for size in w[2:] if isinstance(size, int))
+    kernel = tuple([size for size in w[2:] if isinstance(size, int)])
     if len(kernel) == len(w[2:]):
         return kernel
     if not kernel_shape:
@@ -47,9 +48,10 @@ def conv(
     windows, dtype = checked_windows(x.shape, w.shape, group, window), x.dtype
     x, w = widened(x), widened(w)
     if xp is np and group == w.shape[0] == x.shape[1] > 1:
-        y = _depthwise(x, w, windows)
+        y = depthwise(x, w, windows)
     else:
-        y = _convolve(xp, windows.padded(xp, x), w, group, windows, functools.partial(matmul, xp))
+        multiply = _host_product if xp is np and x.dtype.kind == "f" else functools.partial(matmul, xp)
+        y = _convolve(xp, windows.padded(xp, x), w, group, windows, multiply)
     if bias is not None:
         y = np.add(y, per_channel(bias, y.ndim), out=y) if xp is np else y + per_channel(widened(bias), y.ndim)
     return as_type(y, dtype)
@@ -101,7 +103,7 @@ def _convolve(
     filters = w.reshape(group, w.shape[0] // group, math.prod(w.shape[1:]))
     if xp is not np:
         return product(xp.stack(list(windows.taps(padded)), axis=2))
-    unfolded = _unfolded(padded, windows)
+    unfolded = windows.unfolded(padded)
     batch, height = padded.shape[0], unfolded.shape[padded.ndim]
     budget = max(_UNFOLDED, 2 * w.size)
     if unfolded.size <= max(budget, padded.size):
@@ -119,22 +121,12 @@ def _convolve(
     return y
 
 
-def _unfolded(padded: Array, windows: Windows) -> Value:
-    """A view of every window, as [batch, channels, *kernel, *output]."""
-    steps = padded.strides[2:]
-    strides = (*padded.strides[:2], *map(mul, steps, windows.dilations), *map(mul, steps, windows.strides))
-    shape: Any = (*padded.shape[:2], *windows.kernel, *windows.output)
-    return np.lib.stride_tricks.as_strided(padded, shape, strides, writeable=False)
-
-
-def _depthwise(x: Array, w: Array, windows: Windows) -> Value:
-    """One filter for each channel makes products too thin for BLAS. With channels last, it is long vector sums."""
-    kernel, output = list(range(2, x.ndim)), list(range(x.ndim, 2 * x.ndim - 2))
-    padded = _channels_last(windows.padded(np, x))
-    filters = _channels_last(w.swapaxes(0, 1))[0]
-    return np.einsum(_unfolded(padded, windows), [0, 1, *kernel, *output], filters, [1, *kernel], [0, 1, *output])
-
-
-def _channels_last(x: Array) -> Array:
-    """The same array, with its channels adjacent in memory."""
-    return np.moveaxis(np.ascontiguousarray(np.moveaxis(x, 1, -1)), -1, 1)
+def _host_product(filters: Value, columns: Value) -> Value:
+    """[groups, filters, depth] times [batch, groups, depth, places]."""
+    batch, groups, depth, places = columns.shape
+    if batch == 1 or places >= _FEW_PLACES:
+        return np.matmul(filters, columns)
+    # BLAS would read all the filters again for the few places of each image.
+    rows = columns.transpose(1, 0, 3, 2).reshape(groups, batch * places, depth)
+    y = np.matmul(rows, filters.transpose(0, 2, 1)).reshape(groups, batch, places, filters.shape[1])
+    return np.ascontiguousarray(y.transpose(1, 0, 3, 2))

@@ -1,7 +1,12 @@
-"""NonMaxSuppression."""
+"""NonMaxSuppression.
+
+Each class of each image is a group of candidates, ranked by score. Many groups advance together through blocks of
+their candidates, so that NumPy is called for each block and not for each box or class.
+"""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,8 +16,10 @@ from onnx_opt.rewriter.ir.dtypes import Array
 from onnx_opt.rewriter.ir.info import Info
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
 
-# Boxes are compared this many at a time, so that NumPy is called for each block and not for each box.
-_BLOCK = 128
+_BLOCK = 64
+_SHORTLIST = 8
+# The pairs of boxes in the first blocks of the groups that advance together. So few stay in cache.
+_PAIRS = 1 << 16
 
 
 def _shape(*_: Info | None, **__: Any) -> Info:
@@ -32,42 +39,121 @@ def non_max_suppression(
 ) -> Value:
     if scores.ndim != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise ValueError(f"boxes {boxes.shape} do not fit scores {scores.shape}")
-    limit, overlap = (0 if x is None else x.item() for x in (most, iou_threshold))
-    first, second = boxes[..., :2], boxes[..., 2:]
-    if center_point_box:
-        low, high, sides = first - second / 2, first + second / 2, second
-    else:
-        low, high, sides = np.minimum(first, second), np.maximum(first, second), np.abs(second - first)
-    geometry = np.concatenate([low, high, sides.prod(-1, keepdims=True)], -1).transpose(0, 2, 1)
+    limit = 0 if most is None else most.item()
+    overlap = 0 if iou_threshold is None else iou_threshold.item()
     passing = np.ones(scores.shape, bool) if score_threshold is None else scores > score_threshold.item()
-    selected = []
-    for image, kind in np.argwhere(passing.any(-1)).tolist():
-        candidates = np.flatnonzero(passing[image, kind])
-        ranked = candidates[np.argsort(-scores[image, kind, candidates], kind="stable")]
-        selected += [(image, kind, box) for box in _survivors(geometry[image], ranked, limit, overlap)]
-    return np.array(selected, dtypes.INT64).reshape(-1, 3)
+    if limit <= 0 or not passing.any():
+        return np.zeros((0, 3), dtypes.INT64)
+    geometry = _geometry(boxes.reshape(-1, 4), centered=bool(center_point_box))
+    # Ranking is most of the work where few of many are wanted, and the best candidates usually supply them.
+    shortlist = _SHORTLIST * limit
+    if np.count_nonzero(passing) > 2 * shortlist * math.prod(scores.shape[:2]):
+        beaten = scores < np.partition(scores, -shortlist)[:, :, -shortlist, None]
+        selected = _select(geometry, scores, passing & ~beaten, limit, overlap)
+        found = np.zeros(scores.shape[:2], int)
+        np.add.at(found, (selected[:, 0], selected[:, 1]), 1)
+        if not (passing & beaten)[found < limit].any() and not np.isnan(scores).any():
+            return selected
+    return _select(geometry, scores, passing, limit, overlap)
 
 
-def _survivors(geometry: Array, ranked: Array, limit: int, overlap: float) -> list[int]:
-    kept: list[int] = []
-    for start in range(0, len(ranked), _BLOCK):
-        if len(kept) >= limit:
+def _select(geometry: Array, scores: Array, candidates: Array, limit: int, overlap: float) -> Array:
+    _, classes, count = scores.shape
+    passing = np.flatnonzero(candidates)
+    ranked = _ranked(scores, passing)
+    edges = np.searchsorted(passing, np.arange(0, scores.size + 1, count))
+    sizes = np.diff(edges)
+    groups = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
+    chosen = [passing[:0]]
+    while groups.size:
+        width = min(_BLOCK, int(sizes[groups[0]]), 2 * limit)
+        some, groups = np.split(groups, [_PAIRS // width**2])
+        chosen += _survivors(geometry, ranked, edges[some], sizes[some], some // classes * count, width, limit, overlap)
+    places = np.sort(np.concatenate(chosen))
+    group = passing[places] // count
+    return np.stack([group // classes, group % classes, ranked[places]], axis=1).astype(dtypes.INT64, copy=False)
+
+
+def _ranked(scores: Array, passing: Array) -> Array:
+    """The boxes of these candidates, by group, then by falling score, then by number."""
+    count = scores.shape[2]
+    groups = passing // count
+    boxes: Array = passing - groups * count
+    falling = 0 - scores.reshape(-1)[passing]  # the subtraction also makes the two zeros one
+    box_bits = count.bit_length()
+    if scores.dtype != dtypes.FLOAT32 or box_bits + (scores.size // count).bit_length() > 31 or np.isnan(falling).any():
+        return boxes[np.lexsort((falling, groups))]
+    # Sorting integers that hold all three is several times faster. These bits of a float order as the float does.
+    bits = falling.view(np.int32)
+    keys: Array = groups << 32
+    keys += bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    keys <<= box_bits
+    keys += boxes
+    keys.sort()
+    keys &= (1 << box_bits) - 1
+    return keys
+
+
+def _geometry(boxes: Array, *, centered: bool) -> Array:
+    """Rows: two lows, two highs and the area. The last column is a box of NaN, which overlaps nothing."""
+    columns = np.full((4, len(boxes) + 1), np.nan, boxes.dtype)
+    columns[:, :-1] = boxes.T
+    first, second = columns[:2], columns[2:]
+    if centered:
+        return np.concatenate([first - second / 2, first + second / 2, second[:1] * second[1:]])
+    sides = np.abs(second - first)
+    return np.concatenate([np.minimum(first, second), np.maximum(first, second), sides[:1] * sides[1:]])
+
+
+def _survivors(
+    geometry: Array, ranked: Array, starts: Array, sizes: Array, images: Array, width: int, limit: int, overlap: float
+) -> list[Array]:
+    """The places in `ranked` that are selected. Each group has a start, a size, and the first box of its image."""
+    kept = np.full((len(sizes), min(limit, int(sizes[0]))), -1)
+    counts = np.zeros(len(sizes), int)
+    earlier = np.tri(width, k=-1, dtype=bool)
+    chosen = []
+    for done in range(0, int(sizes[0]), width):
+        active = np.flatnonzero((sizes > done) & (counts < limit))
+        if not active.size:
             break
-        block = ranked[start : start + _BLOCK]
-        if kept:
-            block = block[~_overlapping(geometry[:, kept], geometry[:, block], overlap).any(0)]
-        rivals = np.packbits(_overlapping(geometry[:, block], geometry[:, block], overlap), 1, bitorder="little")
-        beaten = 0
-        for position, box in enumerate(block.tolist()):
-            if not beaten >> position & 1 and len(kept) < limit:
-                kept.append(box)
-                beaten |= int.from_bytes(rivals[position].tobytes(), "little")
-    return kept
+        ranks = np.arange(done, done + width)
+        places = starts[active, None] + ranks
+        boxes = ranked.take(places, mode="clip") + images[active, None]
+        block = geometry.take(boxes, axis=1)
+        alive = ranks < sizes[active, None]
+        if done:
+            winners = geometry.take(kept[active, : counts[active].max()], axis=1)
+            alive &= ~_overlapping(block, winners, overlap).any(axis=2)
+        selected = _unbeaten(_overlapping(block, block, overlap) & earlier, alive)
+        totals = counts[active, None] + selected.cumsum(axis=1)
+        selected &= totals <= limit
+        kept[active[selected.nonzero()[0]], totals[selected] - 1] = boxes[selected]
+        counts[active] = np.minimum(totals[:, -1], limit)
+        chosen.append(places[selected])
+    return chosen
+
+
+def _unbeaten(rivals: Array, alive: Array) -> Array:
+    """The boxes that no selected rival beats. Rivals rank higher, so each round settles at least one more box."""
+    weights = rivals.astype(np.float32)
+    selected = alive
+    while True:
+        following: Array = alive & (np.matmul(weights, selected[:, :, None].astype(np.float32))[:, :, 0] == 0)
+        if (following == selected).all():
+            return following
+        selected = following
 
 
 def _overlapping(a: Array, b: Array, threshold: float) -> Array:
-    """Whether each pair's intersection over union exceeds the threshold. Rows: two lows, two highs, the area."""
-    a, b = a[:, :, None], b[:, None, :]
-    sides = np.maximum(np.minimum(a[2:4], b[2:4]) - np.maximum(a[:2], b[:2]), 0)
-    shared = sides[0] * sides[1]
-    return np.asarray(shared / (a[4] + b[4] - shared) > threshold)
+    """For each group, whether the intersection over union of each box of `a` with each of `b` exceeds the threshold."""
+    a = a[:, :, :, None].repeat(b.shape[2], axis=3)  # NumPy's minimum is slow on an operand that it must broadcast
+    b = b[:, :, None, :]
+    sides = np.minimum(a[2:4], b[2:4], out=a[2:4])
+    sides -= np.maximum(a[:2], b[:2], out=a[:2])
+    sides.clip(0, np.inf, out=sides)
+    shared = np.multiply(sides[0], sides[1], out=sides[0])
+    union = np.add(a[4], b[4], out=a[4])
+    union -= shared
+    shared /= union
+    return np.asarray(shared > threshold)

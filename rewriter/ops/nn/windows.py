@@ -1,14 +1,17 @@
 """The geometry of sliding windows, which convolutions and pools share."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self, TypedDict, cast
+from operator import mul
+from typing import Any, TypedDict, cast
 
 import numpy as np
 
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Dim, Shape
+from onnx_opt.rewriter.ir.dtypes import Array
 from onnx_opt.rewriter.ops.registry import XP, Value
 
 
@@ -46,30 +49,21 @@ class Windows:
         pads: Sequence[int] = (),
         strides: Sequence[int] = (),
         **_: object,
-    ) -> Self:
+    ) -> "Windows":
         """`Windows.of(x.shape[2:], w.shape[2:], **node.attrs)`. A pool leaves `kernel` out."""
-        rank = len(sizes)
         if kernel and kernel_shape and tuple(kernel) != tuple(kernel_shape):
             raise ValueError(f"kernel_shape is {list(kernel_shape)}, but the weights have {list(kernel)}")
-        kernel, pads = tuple(kernel or kernel_shape), tuple(pads) or (0,) * 2 * rank
-        strides, dilations = tuple(strides) or (1,) * rank, tuple(dilations) or (1,) * rank
-        if not rank or not len(kernel) == len(strides) == len(dilations) == rank == len(pads) / 2:
-            raise ValueError(f"the kernel, strides, dilations or pads do not fit {rank} spatial axes")
-        if min(kernel + strides + dilations) < 1 or min(pads) < 0:
-            raise ValueError("the kernel, strides and dilations must be positive, and pads not negative")
-        axes = [
-            _place(size, (kernel[i] - 1) * dilations[i] + 1, strides[i], pads[i], pads[rank + i], auto_pad, ceil_mode)
-            for i, size in enumerate(sizes)
-        ]
-        before, after, output = zip(*axes, strict=True)
-        return cls(tuple(sizes), kernel, strides, dilations, before, after, output)
+        # A small model asks for the same windows on every run. Symbolic sizes belong to one model or trace.
+        place = _remembered_windows if set(map(type, (*sizes, *kernel))) == {int} else _windows
+        geometry = tuple(sizes), tuple(kernel or kernel_shape), tuple(strides), tuple(dilations), tuple(pads)
+        return place(*geometry, auto_pad, ceil_mode)
 
-    @property
+    @functools.cached_property
     def spans(self) -> tuple[int, ...]:
         """How far the dilated kernel reaches."""
         return tuple((size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True))
 
-    @property
+    @functools.cached_property
     def overhang(self) -> Shape:
         """The cells past `after` that the last window covers, which only `ceil_mode` brings about."""
         return tuple(
@@ -86,16 +80,38 @@ class Windows:
 
     def padded(self, xp: XP, x: Value, fill: float = 0) -> Value:
         """`x`, whose last axes are the spatial ones, with every cell that a window covers."""
-        ends = [after + overhang for after, overhang in zip(self.after, self.overhang, strict=True)]
-        if not any(self.before) and not any(ends):
+        if not self._widths:
             return x
-        widths = [(0, 0)] * (x.ndim - len(ends)) + list(zip(self.before, ends, strict=True))
+        leading = x.ndim - len(self.kernel)
         if xp is not np:
-            return xp.pad(x, widths, constant_values=fill)
-        shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
-        y = np.full_like(x, fill, shape=shape)  # unlike np.pad, this keeps the order in memory
-        y[tuple(slice(start, start + size) for size, (start, _) in zip(x.shape, widths, strict=True))] = x
+            return xp.pad(x, [(0, 0)] * leading + self._widths, constant_values=fill)
+        sizes, inside = self._padded_layout
+        y = np.empty_like(x, shape=x.shape[:leading] + sizes)  # unlike np.pad, this keeps the order in memory
+        y.fill(fill)
+        y[inside] = x
         return y
+
+    def unfolded(self, padded: Array) -> Array:
+        """A view of every window, as [batch, channels, *kernel, *output]."""
+        steps = padded.strides[2:]
+        strides = (*padded.strides[:2], *map(mul, steps, self.dilations), *map(mul, steps, self.strides))
+        shape: Any = (*padded.shape[:2], *self.kernel, *self.output)
+        if padded.flags.c_contiguous and padded.size:  # several times quicker than as_strided
+            return np.ndarray(shape, padded.dtype, padded, 0, strides)
+        return np.lib.stride_tricks.as_strided(padded, shape, strides, writeable=False)
+
+    @functools.cached_property
+    def _widths(self) -> list[tuple[Dim, Dim]]:
+        """The cells to add before and after each axis. Empty if there are none."""
+        ends = [after + overhang for after, overhang in zip(self.after, self.overhang, strict=True)]
+        return list(zip(self.before, ends, strict=True)) if any(self.before) or any(ends) else []
+
+    @functools.cached_property
+    def _padded_layout(self) -> tuple[Shape, tuple[Any, ...]]:
+        """The padded sizes, and the index of the input within them."""
+        pairs = list(zip(self.sizes, self._widths, strict=True))
+        sizes = tuple(before + size + after for size, (before, after) in pairs)
+        return sizes, (..., *(slice(before, before + size) for size, (before, _) in pairs))
 
     def axis_taps(self, axis: int) -> list[slice]:
         """For each cell of the kernel along one spatial axis, the padded cells that it meets."""
@@ -113,6 +129,34 @@ def split_padding(total: Dim, auto_pad: str) -> tuple[Dim, Dim]:
     """An odd cell goes to the end for SAME_UPPER, and else to the start."""
     half = total // 2
     return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
+
+
+def _windows(
+    sizes: Shape,
+    kernel: tuple[int, ...],
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    pads: tuple[int, ...],
+    auto_pad: str,
+    ceil_mode: int,
+) -> Windows:
+    rank = len(sizes)
+    pads = pads or (0,) * 2 * rank
+    strides = strides or (1,) * rank
+    dilations = dilations or (1,) * rank
+    if not rank or not len(kernel) == len(strides) == len(dilations) == rank == len(pads) / 2:
+        raise ValueError(f"the kernel, strides, dilations or pads do not fit {rank} spatial axes")
+    if min(kernel + strides + dilations) < 1 or min(pads) < 0:
+        raise ValueError("the kernel, strides and dilations must be positive, and pads not negative")
+    axes = [
+        _place(size, (kernel[i] - 1) * dilations[i] + 1, strides[i], pads[i], pads[rank + i], auto_pad, ceil_mode)
+        for i, size in enumerate(sizes)
+    ]
+    before, after, output = zip(*axes, strict=True)
+    return Windows(sizes, kernel, strides, dilations, before, after, output)
+
+
+_remembered_windows = functools.lru_cache(maxsize=1024)(_windows)
 
 
 def _place(

@@ -7,12 +7,15 @@ import math
 import numpy as np
 
 from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.rewriter.ir.dtypes import Array
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.shape_rules import like_first, normal_axis
 from onnx_opt.rewriter.ops.tensor.indices import below, from_start
 
 _COMBINERS = {"add": "add", "mean": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 _ATOMIC_TYPES = (dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32)
+_WIDE_ROW = 16
+_WORTH_A_ROUND = 2048
 
 
 @operator("ScatterND", shape=like_first)
@@ -77,7 +80,10 @@ def _scatter_rows(xp: XP, table: Value, rows: Value, updates: Value, reduction: 
         if traced := getattr(xp, "scatter_rows", None):
             return traced(table, rows, updates)
         result = table.copy()
-        result[rows] = updates
+        if xp is np and table.shape[1:] == (1,):  # NumPy indexes vectors faster than rows of one
+            result[:, 0][rows] = updates[:, 0]
+        else:
+            result[rows] = updates
         return result
     if reduction not in _COMBINERS:
         raise ValueError(f"the reduction {reduction!r} is unknown")
@@ -87,11 +93,38 @@ def _scatter_rows(xp: XP, table: Value, rows: Value, updates: Value, reduction: 
         wide = _scatter_rows(xp, table.astype(dtypes.FLOAT32), rows, updates.astype(dtypes.FLOAT32), reduction)
         return wide.astype(table.dtype)
     combine = getattr(xp, _COMBINERS[reduction])
+    if xp is np and table.ndim == 2:
+        return _combine_rows(table, rows, updates, combine)
     if xp is np or (reduction == "add" and table.dtype in _ATOMIC_TYPES):
         result = table.copy()
         combine.at(result, rows, updates)
         return result
     return _scatter_by_sorting(xp, table, rows, updates, combine)
+
+
+def _combine_rows(table: Array, rows: Array, updates: Array, combine: np.ufunc) -> Array:
+    """`combine.at` is slow on whole rows. So each row takes its first update in one round, its second in the next..."""
+    result = table.copy()
+    width = table.shape[1]
+    if width >= _WIDE_ROW and updates.size >= _WORTH_A_ROUND:
+        order = np.sort(rows * len(rows) + np.arange(len(rows))) % len(rows)  # stable, and quicker than argsort
+        counts = np.bincount(rows)
+        targets = np.argsort(-counts)[: np.count_nonzero(counts)]  # those that a round needs come first
+        firsts = (counts.cumsum() - counts)[targets]
+        takers = len(counts) - np.bincount(counts).cumsum()
+        rounds = np.count_nonzero(takers * width >= _WORTH_A_ROUND)
+        totals = result.take(targets, axis=0)
+        is_left = np.ones(len(rows), bool)
+        for number, count in enumerate(takers[:rounds].tolist()):
+            taken = order[firsts[:count] + number]
+            combine(totals[:count], updates.take(taken, axis=0), out=totals[:count])
+            is_left[taken] = False
+        result[targets] = totals
+        rows = rows[is_left]
+        updates = updates[is_left]
+    cells = rows[:, None] * width + np.arange(width)
+    combine.at(result.reshape(-1), cells.reshape(-1), updates.reshape(-1))
+    return result
 
 
 def _scatter_mean(xp: XP, table: Value, rows: Value, updates: Value) -> Value:

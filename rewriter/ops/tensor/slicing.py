@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Dim
-from onnx_opt.rewriter.ir.dtypes import STRING
+from onnx_opt.rewriter.ir.dtypes import STRING, Array
 from onnx_opt.rewriter.ir.info import TRACKED_ELEMENTS, Info, NotKnownError, ints
 from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.shape_rules import as_sizes, carrying, like_first, normal_axes, normal_axis, tracked
@@ -24,7 +25,7 @@ def _elements(argument: Ints) -> list[Dim]:
 
 
 def _list(argument: Value) -> list[int]:
-    return list(np.ravel(argument).tolist())
+    return list(np.asarray(argument).ravel().tolist())
 
 
 def _along(axis: int, cut: slice) -> tuple[slice, ...]:
@@ -202,7 +203,12 @@ def pad(
     mode: str = "constant",
     value: float = 0.0,
 ) -> Value:
-    widths = np.array(pad_widths(len(x.shape), _list(pads), None if axes is None else _list(axes)), int)
+    pairs: Any = pad_widths(len(x.shape), _list(pads), None if axes is None else _list(axes))
+    if xp is np and x.size and min(itertools.chain(*pairs), default=-1) >= 0:
+        return _pad_on_host(
+            x, pairs, mode, value if constant_value is None or not constant_value.size else constant_value
+        )
+    widths = np.array(pairs, int)
     if not widths.any():
         return x
     if mode == "constant":
@@ -214,13 +220,35 @@ def pad(
             inside = xp.pad(xp.ones(x.shape, bool), added, constant_values=False)
             return _crop(xp.where(inside, xp.pad(x, added), constant_value.ravel()[0]), widths)
         return _crop(xp.pad(x, added, constant_values=fill), widths)
+    x = _crop(x, widths)
+    for axis, (before, after) in enumerate(np.maximum(widths, 0).tolist()):
+        if before or after:
+            x = xp.take(x, xp.asarray(_sources(x.shape[axis], before, after, mode)), axis=axis)
+    return x
+
+
+def _pad_on_host(x: Array, widths: Sequence[Any], mode: str, fill: Value) -> Array:
+    """np.pad takes tens of microseconds to begin, which a small model cannot spare."""
+    if mode != "constant":
+        for axis, (before, after) in enumerate(widths):
+            if before or after:
+                x = x.take(_remembered_sources(x.shape[axis], before, after, mode), axis=axis)
+        return x
+    pairs = list(zip(x.shape, widths, strict=True))
+    y = np.empty([before + size + after for size, (before, after) in pairs], x.dtype)
+    y[...] = "" if x.dtype == STRING and isinstance(fill, float) else np.ravel(fill)[:1].astype(x.dtype)
+    y[tuple([slice(before, before + size) for size, (before, _) in pairs])] = x
+    return y
+
+
+def _sources(size: int, before: int, after: int, mode: Any) -> Array:
+    """For each place along a padded axis, the place that it copies."""
     if mode not in ("reflect", "edge", "wrap"):
         raise ValueError(f"unknown padding mode {mode!r}")
-    x = _crop(x, widths)
-    for axis, pair in enumerate(np.maximum(widths, 0).tolist()):
-        if any(pair):
-            x = xp.take(x, xp.asarray(np.pad(np.arange(x.shape[axis]), pair, mode)), axis=axis)  # type: ignore[call-overload]
-    return x
+    return np.pad(np.arange(size), (before, after), mode)
+
+
+_remembered_sources = functools.lru_cache(maxsize=16)(_sources)
 
 
 def _crop(x: Value, widths: Value) -> Value:
