@@ -24,6 +24,8 @@ def gather(xp: XP, data: Value, indices: Value, *, axis: int = 0) -> Value:
     axis = normal_axis(axis, len(data.shape))
     if xp is np and not indices.shape:  # a view, and an array even if it has no axes
         return data[(*[slice(None)] * axis, int(indices), ...)]
+    if xp is np and not data.flags.c_contiguous:  # `take` would first copy all of it, such as a transposed table
+        return data[(*[slice(None)] * axis, indices)]
     return xp.take(data, indices, axis=axis)
 
 
