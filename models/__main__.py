@@ -1,4 +1,4 @@
-"""Write a model and its inputs: OUT_DIR/model.onnx, inputs_0.npz and inputs_1.npz."""
+"""Write a model and its inputs: OUT_DIR/model.onnx, inputs_0.npz and inputs_1.npz. Or a language model's folder."""
 
 import argparse
 from pathlib import Path
@@ -7,16 +7,21 @@ import numpy as np
 import onnx
 
 from models import BUILDERS
+from models.exports import EXPORTS, write_export
 from models.llama import TINYLLAMA, llama
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m models", description=__doc__)
-    parser.add_argument("name", choices=[*BUILDERS, "tinyllama"])
+    parser.add_argument("name", choices=[*BUILDERS, "tinyllama", *EXPORTS])
     parser.add_argument("out_dir", type=Path)
     args = parser.parse_args()
     try:
         args.out_dir.mkdir(parents=True, exist_ok=True)
+        if args.name in EXPORTS:
+            write_export(args.name, args.out_dir)
+            print(f"wrote {args.out_dir}")
+            return
         if args.name == "tinyllama":
             model, feeds = llama(TINYLLAMA, data_file=args.out_dir / "model.onnx.data")
         else:

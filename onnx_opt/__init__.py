@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from onnx_opt.generation.generator import Generator as Generator
     from onnx_opt.optimization.optimizer import optimize as optimize
     from onnx_opt.quantization.quantizer import Calibration as Calibration
     from onnx_opt.quantization.quantizer import calibrate as calibrate
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `onnx-opt --help` does not wait for NumPy and onnx.
 _HOMES = {
     "Calibration": "quantization.quantizer",
+    "Generator": "generation.generator",
     "MismatchError": "rewriter.errors",
     "Model": "rewriter.io.model",
     "NotVerifiedError": "rewriter.errors",

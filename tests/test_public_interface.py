@@ -22,6 +22,7 @@ MODULES = (
 # Of the other classes, only these members are promised.
 MEMBERS = {
     "Calibration": ("load", "merge", "save"),
+    "Generator": ("generate", "stream"),
     "Model": ("copy", "to_proto"),
     "Pass": ("run",),
     "PassManager": ("run",),

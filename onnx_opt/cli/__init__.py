@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from onnx_opt.cli import bench, execute, inspect, optimize, passes, quantize, run, verify
+from onnx_opt.cli import bench, execute, generate, inspect, optimize, passes, quantize, run, verify
 from onnx_opt.cli.terminal import ExitCode, note
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
@@ -21,6 +21,7 @@ _COMMANDS = (
     optimize.optimize,
     quantize.quantize,
     run.run,
+    generate.generate,
     verify.verify,
     bench.bench,
     inspect.inspect,

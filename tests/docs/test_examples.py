@@ -16,8 +16,8 @@ from models import BUILDERS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# These need a cluster or the peers, and have their own tests or scripts.
-NOT_RUN_HERE = ("dask.md", "benchmarks.md")
+# These need a cluster, a trained model or the peers, and have their own tests or scripts.
+NOT_RUN_HERE = ("dask.md", "generation.md", "benchmarks.md")
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 NEEDS_GPU = re.compile(r'--device cuda|device="cuda|import cupy')
 
