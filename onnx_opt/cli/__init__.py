@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from onnx_opt.cli import bench, execute, generate, inspect, optimize, passes, quantize, run, verify
+from onnx_opt.cli import bench, doctor, execute, generate, inspect, optimize, passes, quantize, run, verify
 from onnx_opt.cli.terminal import ExitCode, note
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
@@ -26,6 +26,7 @@ _COMMANDS = (
     bench.bench,
     inspect.inspect,
     passes.passes,
+    doctor.doctor,
 )
 
 app = typer.Typer(

@@ -49,7 +49,7 @@ def parse_shapes(values: Iterable[str] | None) -> dict[str, list[int | str]]:
         parts = sizes.split("x") if re.fullmatch(r"-?[0-9]+(x-?[0-9]+)+", sizes) else names([sizes])
         if not name or name.count(":") > 1 or re.search(r":.*,", name):
             raise typer.BadParameter(f"{value!r} is not one NAME:1,3,H,W", param_hint="--input-shape")
-        shapes[name] = [_size(part, "--input-shape") for part in parts]
+        shapes[name] = [parse_size(part, "--input-shape") for part in parts]
     return shapes
 
 
@@ -59,7 +59,7 @@ def parse_dims(values: Iterable[str] | None) -> dict[str, int | str]:
         name, _, size = value.rpartition("=")
         if not name or not size:
             raise typer.BadParameter(f"{value!r} is not NAME=SIZE", param_hint="--dim")
-        sizes[name.strip()] = _size(size.strip(), "--dim")
+        sizes[name.strip()] = parse_size(size.strip(), "--dim")
     return sizes
 
 
@@ -76,7 +76,7 @@ def require_outputs(*outputs: Path | None, apart_from: Iterable[Path | None] = (
         taken.add(os.path.realpath(path))
 
 
-def _size(text: str, flag: str) -> int | str:
+def parse_size(text: str, flag: str) -> int | str:
     if re.fullmatch(r"-?[0-9]{1,18}", text):
         return int(text)
     if not re.fullmatch(r"\?|[^\W\d].*", text):
