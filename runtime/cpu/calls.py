@@ -17,6 +17,7 @@ from onnx_opt.rewriter.ops.microsoft.domain import plus
 from onnx_opt.rewriter.ops.microsoft.low_bit import n_bit_weights
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.rewriter.ops.tensor.casts import as_type, widened
+from onnx_opt.runtime.cpu.small_convolutions import remembering_windows
 from onnx_opt.runtime.support import operator_of
 
 Call = Callable[..., Any]
@@ -51,6 +52,9 @@ def call_of(node: Node, budget: WeightBudget) -> Call:
     has_fixed_arguments = all(isinstance(tensor, Constant) or not tensor.name for tensor in node.inputs[1:])
     if node.is_op(*_VIEWS):
         return _remembering_views(compute, has_fixed_arguments=has_fixed_arguments)
+    if node.is_op("Conv") and has_fixed_arguments and types in ([dtypes.FLOAT32] * 2, [dtypes.FLOAT32] * 3):
+        weights = [tensor.values for tensor in node.inputs[1:] if isinstance(tensor, Constant)]
+        return remembering_windows(compute, keywords, *weights)
     if (node.domain, node.op) == ("com.microsoft", "MatMulNBits") and has_fixed_arguments:
         return _UnpackingProduct(compute, keywords, budget)
     return compute

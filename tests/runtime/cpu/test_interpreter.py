@@ -10,7 +10,7 @@ import onnx_opt
 from onnx_opt.rewriter.inference import infer_graph
 from onnx_opt.runtime.cpu import calls
 from onnx_opt.runtime.cpu.interpreter import Interpreter
-from tests.judge import assert_same, onnxruntime_session
+from tests.judge import assert_same, one_node, onnxruntime_session
 from tests.rewriter.ops.differential import floats, parse
 
 VIEWS = """g (float[N,M] x, int64[1] end, int64[2] sizes) => (float[] a, float[] b, float[] c, float[] d, float[] e)
@@ -76,3 +76,22 @@ def test_packed_weights_give_the_same_product_on_every_run(room, bits, monkeypat
     for rows in (1, 3, 2):
         feed = {"a": floats(rows, 40, seed=rows)}
         assert_same(ours.run(None, feed), onnxruntime_session(model).run(None, feed))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_small_convolutions_follow_each_runs_shape(seed):
+    rng = np.random.default_rng(seed)
+    rank = 1 + seed % 3
+    group, inputs, filters = rng.integers(1, 4, 3).tolist()
+    kernel, strides, dilations = rng.integers(1, [[4], [3], [3]], (3, rank)).tolist()
+    pads = (rng.integers(0, 3, 2 * rank) * (seed % 2)).tolist()
+    weights = {"w": floats(group * filters, inputs, *kernel), "b": floats(group * filters) if seed % 5 else None}
+    x = floats(1, group * inputs, *[5] * rank)
+    shapes = {"x": ["N", group * inputs, *[None] * rank]}
+    window = {"group": group, "strides": strides, "dilations": dilations, "pads": pads}
+    model, _ = one_node("Conv", {"x": x, **weights}, x, shapes=shapes, **window)
+    ours = onnx_opt.Session(model)
+    theirs = onnxruntime_session(model)
+    for run in range(8):
+        feed = {"x": floats(*rng.integers(5, 8, rank), group * inputs, 1 + (run == 3), seed=run).T}
+        assert_same(ours.run(None, feed), theirs.run(None, feed))
