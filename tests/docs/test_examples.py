@@ -40,7 +40,9 @@ def run_command(words, monkeypatch):
     """Setting up with make and pip is left to CI's own steps."""
     from onnx_opt.cli import main
 
-    if words[:1] == ["onnx-opt"]:
+    if words[:2] == ["onnx-opt", "exec"]:  # it replaces its process
+        subprocess.run([sys.executable, "-c", "from onnx_opt.cli import main; main()", *words[1:]], check=True)
+    elif words[:1] == ["onnx-opt"]:
         monkeypatch.setattr(sys, "argv", words)
         with pytest.raises(SystemExit) as stop:
             main()
@@ -67,7 +69,8 @@ def test_examples_run(page, folder, device, monkeypatch, request):
             exec(compile(text, str(page), "exec"), namespace)
         elif language == "sh":
             for line in text.replace("\\\n", " ").splitlines():
-                if device == "cuda" or not NEEDS_GPU.search(line):
+                # The emulator does not reach into another process.
+                if on_gpu or (device == "cuda" and " exec " not in line) or not NEEDS_GPU.search(line):
                     run_command(shlex.split(line, comments=True), monkeypatch)
 
 
