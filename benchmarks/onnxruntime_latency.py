@@ -28,7 +28,8 @@ LEAST_TURNS = 7
 
 def open_session(path: Path) -> Any:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
     onnxruntime.set_seed(0)  # a model that draws random numbers may do more or less work
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
@@ -45,7 +46,8 @@ def measure(folder: Path, budget: float, **options: Any) -> list[tuple[float, fl
     with tempfile.TemporaryDirectory() as scratch:
         target = Path(scratch, "model.onnx")
         onnx_opt.save(onnx_opt.optimize(folder / "model.onnx", **options), target)
-        before, after = open_session(folder / "model.onnx"), open_session(target)
+        before = open_session(folder / "model.onnx")
+        after = open_session(target)
     turns: list[tuple[float, float]] = []
     while len(turns) < LEAST_TURNS + 2 or sum(map(sum, turns)) < budget:
         turns.append((seconds(before, feed), seconds(after, feed)))

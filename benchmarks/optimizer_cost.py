@@ -21,7 +21,8 @@ from typing import NamedTuple
 import onnx_opt
 from onnx_opt.rewriter.manager import count_nodes
 
-MOST_TIME, MOST_MEMORY = 1 / 3, 1 / 2
+MOST_TIME = 1 / 3
+MOST_MEMORY = 1 / 2
 
 
 class Result(NamedTuple):
@@ -46,10 +47,12 @@ def main() -> int:
     parser.add_argument("zoo", type=Path)
     parser.add_argument("--models", nargs="+")
     args = parser.parse_args()
-    times, memories = [], []
+    times = []
+    memories = []
     for name in args.models or sorted(path.parent.name for path in args.zoo.glob("*/model.onnx")):
         source = args.zoo / name / "model.onnx"
-        ours, peer = measure("onnx-opt", "optimize", source, "-o"), measure("onnxslim", source)
+        ours = measure("onnx-opt", "optimize", source, "-o")
+        peer = measure("onnxslim", source)
         converted = measure("onnx-opt", "optimize", source, "--opset", "23", "-o")
         times.append(ours.seconds / peer.seconds)
         memories.append(ours.mebibytes / peer.mebibytes)
@@ -58,7 +61,8 @@ def main() -> int:
             f"{ours.seconds:.1f} s ({peer.seconds:.1f}), {ours.mebibytes} MiB ({peer.mebibytes})",
             flush=True,
         )
-    time, memory = geometric_mean(times), geometric_mean(memories)
+    time = geometric_mean(times)
+    memory = geometric_mean(memories)
     print(f"to onnxslim: CPU time {time:.2f} (at most {MOST_TIME:.2f}), memory {memory:.2f} (at most {MOST_MEMORY})")
     return int(time > MOST_TIME or memory > MOST_MEMORY)
 

@@ -44,7 +44,8 @@ def ours(scheme: str, folder: Path, output: Path) -> None:
 
 def peer_static(folder: Path, output: Path) -> None:
     options = {"calibrate_method": peer.CalibrationMethod.Percentile, "extra_options": {"CalibStridedMinMax": 2}}
-    reader, uint8 = Reader(folder / "calib"), peer.QuantType.QUInt8
+    reader = Reader(folder / "calib")
+    uint8 = peer.QuantType.QUInt8
     peer.quantize_static(folder / "model.onnx", output, reader, per_channel=True, activation_type=uint8, **options)
 
 
@@ -61,8 +62,10 @@ QUANTIZERS: dict[str, Callable[[Path, Path], None]] = {
 
 def run(path: Path, feeds: Sequence[dict[str, Any]]) -> tuple[Any, float]:
     """All feeds' first outputs as one vector, and the CPU milliseconds for each feed in the best of three rounds."""
-    options, rounds = onnxruntime.SessionOptions(), []
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options = onnxruntime.SessionOptions()
+    rounds = []
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options)
     for _ in range(3):
         start = time.process_time()
@@ -85,7 +88,8 @@ def main() -> None:
         with TemporaryDirectory() as scratch:
             output = Path(scratch, "model.onnx")
             QUANTIZERS[name](args.folder, output)
-            (got, ms), size = run(output, feeds), output.stat().st_size
+            got, ms = run(output, feeds)
+            size = output.stat().st_size
         sqnr = 20 * np.log10(np.linalg.norm(want) / np.linalg.norm(want - got))
         print(f"{name:13} {size / 1e6:6.1f} MB {sqnr:6.1f} dB {ms:8.1f} ms  {float_ms / ms:.2f}x", flush=True)
 

@@ -23,7 +23,9 @@ PROMPTS = (
     "translate English to Romanian: I would like a cup of coffee.",
 )
 PARTS = ("encoder", "decoder")
-START, END, MOST_TOKENS = 0, 1, 32
+START = 0
+END = 1
+MOST_TOKENS = 32
 
 
 def export(repository, folder):
@@ -49,8 +51,10 @@ def export(repository, folder):
 
     folder.mkdir(parents=True, exist_ok=True)
     batch = tokenizer(list(PROMPTS), padding=True, return_tensors="pt")
-    ids, mask = batch.input_ids, batch.attention_mask
-    source, target = {0: "batch", 1: "source"}, {0: "batch", 1: "target"}
+    ids = batch.input_ids
+    mask = batch.attention_mask
+    source = {0: "batch", 1: "source"}
+    target = {0: "batch", 1: "target"}
     with torch.no_grad():
         hidden = Encoder()(ids, mask)
         for name, module, inputs, axes in (

@@ -56,7 +56,9 @@ class Flat(torch.nn.Module):
 
     def __init__(self, model: Any, names: Sequence[str], call: Callable[..., Any]) -> None:
         super().__init__()
-        self.model, self.names, self.call = model, names, call
+        self.model = model
+        self.names = names
+        self.call = call
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(self.call(self.model, **dict(zip(self.names, tensors, strict=True))))
@@ -113,7 +115,8 @@ def sentences(names: Sequence[str], batches: Sequence[Sequence[int]] = SENTENCE_
 
 def resnet50(job: Job) -> list[Feed]:
     config = hf.ResNetConfig(depths=[job.layers(depth) for depth in (3, 4, 6, 3)], num_labels=1000)
-    model, axes = hf.ResNetForImageClassification(config), {"pixel_values": IMAGE_AXES, "logits": {0: "batch"}}
+    model = hf.ResNetForImageClassification(config)
+    axes = {"pixel_values": IMAGE_AXES, "logits": {0: "batch"}}
     return export(job, model, images((1, 224, 224), (2, 256, 320)), axes)
 
 
@@ -155,7 +158,8 @@ def minilm(job: Job) -> list[Feed]:
 
 def distilgpt2_past(job: Job) -> list[Feed]:
     """The feeds add three tokens and one token to the caches of texts that are padded on the left."""
-    model, layers = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=job.layers(6))), range(job.layers(6))
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=job.layers(6)))
+    layers = range(job.layers(6))
     slots = [f"{layer}.{kind}" for layer in layers for kind in ("key", "value")]
 
     def step(model: Any, **inputs: torch.Tensor) -> list[torch.Tensor]:

@@ -32,30 +32,36 @@ def resnext() -> Example:
 
 def dpn() -> Example:
     """Dual path blocks: part of each block's channels is added as a residual, and the rest is appended."""
-    net, growth = Net("dpn"), 4
+    net = Net("dpn")
+    growth = 4
     x = conv_bn_relu(image_input(net), 10, 3, stride=2)
     for width, stride in (16, 1), (32, 2):
         projected = _activate_then_conv(x, width + 2 * growth, stride=stride)
-        residual, appended = projected.slice(1, 0, width), projected.slice(1, width, projected.width)
+        residual = projected.slice(1, 0, width)
+        appended = projected.slice(1, width, projected.width)
         for block_stride in stride, 1:
             y = _activate_then_conv(_activate_then_conv(x, 16), 16, 3, stride=block_stride, groups=4)
             y = _activate_then_conv(y, width + growth)
-            residual, appended = residual + y.slice(1, 0, width), net.concat([appended, y.slice(1, width, y.width)])
+            residual = residual + y.slice(1, 0, width)
+            appended = net.concat([appended, y.slice(1, width, y.width)])
             x = net.concat([residual, appended])
     return classifier(batch_norm(x).op("Relu"))
 
 
 def nasnet() -> Example:
     """A reduction cell and a normal cell, each summing pairs of separable convolutions and pools of two inputs."""
-    net, width = Net("nasnet"), 8
+    net = Net("nasnet")
+    width = 8
     stem = batch_norm(conv(image_input(net), 12, 3, stride=2))
-    a, b = _project(stem, width), _project(stem, width)
+    a = _project(stem, width)
+    b = _project(stem, width)
     first = _separable(a, 5, 2) + _separable(b, 7, 2)
     second = pool(a, "MaxPool", 3, 2) + _separable(b, 7, 2)
     third = pool(a, "AveragePool", 3, 2) + _separable(b, 5, 2)
     reduced = net.concat([second, third, pool(first, "AveragePool", 3) + second, _separable(first, 3) + first])
 
-    a, b = _project(reduced, width), _halve(stem, width)
+    a = _project(reduced, width)
+    b = _halve(stem, width)
     pairs = [
         _separable(a, 5) + _separable(b, 3),
         pool(a, "AveragePool", 3) + b,

@@ -5,7 +5,9 @@ import numpy as np
 from models.layers import dense
 from models.net import Example, Net
 
-_TABLE_ROWS, _DENSE_FEATURES, _WIDTH = (1000, 40, 300, 7), 13, 16
+_TABLE_ROWS = (1000, 40, 300, 7)
+_DENSE_FEATURES = 13
+_WIDTH = 16
 
 
 def dlrm() -> Example:

@@ -13,7 +13,8 @@ from models.genai import genai
 from models.llama import LlamaSize, llama
 from models.optimum import VOCABULARY, Decoder, Family, encoder
 
-END, START = 256, 257
+END = 256
+START = 257
 """The special tokens. The ids below them are bytes."""
 
 _SPECIAL = ("<end>", "<start>", "<user>", "<model>")

@@ -32,7 +32,8 @@ def conv_bn_relu(x: Value, width: int, kernel: int | tuple[int, int] = 1, *, str
 def integer_conv(x: Value, width: int, kernel: int = 1, *, stride: int = 1, groups: int = 1) -> Value:
     """A convolution with bias as dynamic quantization leaves it: uint8 operands, each with a zero point."""
     weights, attributes = _filters(x, width, kernel, stride, groups)
-    weight_scale, weight_zero = np.abs(weights).max() / 120, np.array(123, np.uint8)
+    weight_scale = np.abs(weights).max() / 120
+    weight_zero = np.array(123, np.uint8)
     stored = (np.rint(weights / weight_scale) + weight_zero).astype(np.uint8)
     levels, scale, zero = x.net.ops("DynamicQuantizeLinear", x, outputs=3)
     sums = levels.op("ConvInteger", stored, zero, weight_zero, **attributes).with_width(width)
@@ -60,7 +61,8 @@ def silu(x: Value) -> Value:
 
 def classifier(features: Value, classes: int = 10) -> Example:
     """Finish an image model with pooling and a linear head."""
-    net, pooled = features.net, features.op("GlobalAveragePool").op("Flatten")
+    net = features.net
+    pooled = features.op("GlobalAveragePool").op("Flatten")
     weights = net.random(classes, features.width, spread=features.width**-0.5)
     net.output("logits", pooled.op("Gemm", weights, net.random(classes), transB=1), np.float32, ["batch", classes])
     return net.example({"image": net.random(1, 3, 32, 32)}, {"image": net.random(3, 3, 41, 54)})

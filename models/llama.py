@@ -94,7 +94,8 @@ def _rms_norm(x: Value) -> Value:
 
 def _attention_bias(mask: Value, length: Value) -> Value:
     """Zero where a new token may see a key, and else the lowest float: [batch, 1, length, total]."""
-    net, total = mask.net, mask.size(1)
+    net = mask.net
+    total = mask.size(1)
     causal = net.op("Range", 0, total, 1).op("LessOrEqual", net.op("Range", total - length, total, 1).reshape(-1, 1))
     visible = mask.cast(np.bool_).op("Unsqueeze", [1, 2]).op("And", causal)
     return visible.op("Where", 0.0, float(np.finfo(np.float32).min))

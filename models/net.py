@@ -85,7 +85,8 @@ class Net:
     """
 
     def __init__(self, name: str, *, opset: int = 17, data_file: Path | None = None) -> None:
-        self.rng, self._data_file = np.random.default_rng(0), data_file
+        self.rng = np.random.default_rng(0)
+        self._data_file = data_file
         if data_file:
             data_file.write_bytes(b"")
         self._model = helper.make_model(
@@ -116,7 +117,8 @@ class Net:
         return self.op("Concat", *values, axis=axis).with_width(sum(value.width for value in values))
 
     def constant(self, array: Array) -> Value:
-        name, weights = f"weight_{next(self._serial)}", self._model.graph.initializer
+        name = f"weight_{next(self._serial)}"
+        weights = self._model.graph.initializer
         if self._data_file is None or array.nbytes < _PAGE:
             weights.append(onnx.numpy_helper.from_array(array, name))
             return Value(self, name)
@@ -139,7 +141,8 @@ class Net:
     @contextmanager
     def subgraph(self, name: str) -> Iterator[onnx.GraphProto]:
         """Inputs, nodes and outputs go to a new graph meanwhile. Weights stay in the main one."""
-        outer, self._graph = self._graph, onnx.GraphProto(name=name)
+        outer = self._graph
+        self._graph = onnx.GraphProto(name=name)
         yield self._graph
         self._graph = outer
 

@@ -20,10 +20,13 @@ POSITIONS = 96
 FEATURES = (8, 12)
 """The channels and the frames that Whisper's encoder takes."""
 
-_LAYERS, _HEADS, _HEAD_WIDTH = 2, 2, 16
+_LAYERS = 2
+_HEADS = 2
+_HEAD_WIDTH = 16
 _WIDTH = _HEADS * _HEAD_WIDTH
 _LOWEST = float(np.finfo(np.float32).min)
-_EXACT_DISTANCES, _BUCKETS = 4, 8
+_EXACT_DISTANCES = 4
+_BUCKETS = 8
 _KINDS = ("key", "value")
 
 
@@ -133,7 +136,8 @@ class Decoder:
     def _body(
         self, layers: _Layers, inputs: Mapping[str, Value], *, with_past: bool, one_token: bool
     ) -> dict[str, Value]:
-        net, tokens = layers.net, inputs["input_ids"]
+        net = layers.net
+        tokens = inputs["input_ids"]
         own = "" if self.family == "gpt2" else ".decoder"
         past = inputs[f"past_key_values.0{own}.key"].size(2) if with_past else net.constant(np.array(0))
         total = past + tokens.size(1)

@@ -5,7 +5,9 @@ import numpy as np
 from models.layers import dense
 from models.net import Example, Net
 
-_VOCABULARY, _WIDTH, _LAYERS = 100, 24, 2
+_VOCABULARY = 100
+_WIDTH = 24
+_LAYERS = 2
 
 
 def lstm() -> Example:
@@ -23,10 +25,12 @@ def _language_model(op: str, *, gates: int, states: tuple[str, ...], **attribute
     state_shape: list[int | str] = [_LAYERS, "batch", _WIDTH]
     tokens = net.input("tokens", np.int64, ["batch", "length"])
     initial = [net.input(name, np.float32, state_shape) for name in states]
-    x, finals = net.op("Gather", net.random(_VOCABULARY, _WIDTH), tokens).transpose(1, 0, 2), []
+    x = net.op("Gather", net.random(_VOCABULARY, _WIDTH), tokens).transpose(1, 0, 2)
+    finals = []
     for layer in range(_LAYERS):
         weights = [net.random(1, gates * _WIDTH, _WIDTH, spread=_WIDTH**-0.5) for _ in range(2)]
-        bias, starts = net.random(1, 2 * gates * _WIDTH, spread=0.1), [s.slice(0, layer, layer + 1) for s in initial]
+        bias = net.random(1, 2 * gates * _WIDTH, spread=0.1)
+        starts = [s.slice(0, layer, layer + 1) for s in initial]
         steps, *final = net.ops(
             op, x, *weights, bias, None, *starts, outputs=1 + len(states), hidden_size=_WIDTH, **attributes
         )

@@ -9,12 +9,16 @@ import numpy as np
 
 from models.net import Array, Example, Net, Value
 
-_SIDE, _CLASSES, _MOST_DETECTIONS = 96, 3, 40
+_SIDE = 96
+_CLASSES = 3
+_MOST_DETECTIONS = 40
 _ASPECT_RATIOS = (1.0, 2.0, 0.5)
-_SCORE_THRESHOLD, _OVERLAP_THRESHOLD = 0.9, 0.45
+_SCORE_THRESHOLD = 0.9
+_OVERLAP_THRESHOLD = 0.45
 # Scales are powers of two, so that every runtime rounds the backbone alike and keeps the same boxes.
 _SCALE = 1 / 32
-_CENTRE, _FLOOR = np.array(128, np.uint8), np.array(0, np.uint8)
+_CENTRE = np.array(128, np.uint8)
+_FLOOR = np.array(0, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,8 @@ def _blocks(net: Net, batch: int, height: int, width: int) -> Array:
 def _conv(
     x: _Quantized, width: int, kernel: int = 1, *, stride: int = 1, groups: int = 1, relu6: bool = False
 ) -> _Quantized:
-    net, shape = x.levels.net, (width, x.levels.width // groups, kernel, kernel)
+    net = x.levels.net
+    shape = (width, x.levels.width // groups, kernel, kernel)
     weight_scale = 2.0 ** round(math.log2(math.sqrt((1 + relu6) / math.prod(shape[1:])) / 64))
     weights = net.random(*shape, spread=64, mean=128.5).astype(np.uint8)
     bias = net.random(width, spread=0.1 / (_SCALE * weight_scale)).astype(np.int32)
@@ -81,7 +86,8 @@ def _head(x: _Quantized, count: int) -> Value:
 
 def _anchors(feature_map: Value, size: float) -> Value:
     """Centre and extent, y before x, for each cell and aspect ratio."""
-    net, side = feature_map.net, feature_map.size(2)
+    net = feature_map.net
+    side = feature_map.size(2)
     centres = (net.op("Range", 0, side, 1).cast(np.float32) + 0.5) / side.cast(np.float32)
     extents = np.array([[0, 0, size / math.sqrt(ratio), size * math.sqrt(ratio)] for ratio in _ASPECT_RATIOS])
     down, across = np.eye(4, dtype=np.float32)[:2]

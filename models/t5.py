@@ -7,7 +7,11 @@ from models.net import Example, Feed, Net, Value
 END = 1
 """The token that ends each text. Only it causes the large values, so random tokens rarely show them."""
 
-_VOCABULARY, _WIDTH, _HIDDEN, _HEADS, _BLOCKS = 1000, 64, 128, 4, 3
+_VOCABULARY = 1000
+_WIDTH = 64
+_HIDDEN = 128
+_HEADS = 4
+_BLOCKS = 3
 
 
 def t5() -> Example:

@@ -7,7 +7,10 @@ import numpy as np
 from models.layers import dense, image_input, integer_conv, silu, upsample
 from models.net import Example, Net, Value
 
-_LATENT_CHANNELS, _WIDTH, _CONTEXT_WIDTH, _GROUPS = 4, 16, 12, 4
+_LATENT_CHANNELS = 4
+_WIDTH = 16
+_CONTEXT_WIDTH = 12
+_GROUPS = 4
 
 
 def unet() -> Example:
@@ -34,14 +37,16 @@ def unet() -> Example:
 
 
 def _timestep_embedding(timestep: Value) -> Value:
-    net, half = timestep.net, _WIDTH // 2
+    net = timestep.net
+    half = _WIDTH // 2
     frequencies = (net.op("Range", 0.0, float(half), 1.0) * (-math.log(10_000) / half)).op("Exp")
     angles = (timestep.cast(np.float32).op("Unsqueeze", [1]) * frequencies).with_width(half)
     return silu(dense(net.concat([angles.op("Cos"), angles.op("Sin")]), 2 * _WIDTH))
 
 
 def _group_norm(x: Value) -> Value:
-    net, ones = x.net, np.ones(_GROUPS, np.float32)
+    net = x.net
+    ones = np.ones(_GROUPS, np.float32)
     normal = x.reshape(0, _GROUPS, -1).op("InstanceNormalization", ones, 0 * ones).op("Reshape", x.op("Shape"))
     return normal * net.random(x.width, 1, 1, spread=0.1, mean=1) + net.random(x.width, 1, 1, spread=0.1)
 

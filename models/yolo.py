@@ -5,7 +5,8 @@ import numpy as np
 from models.layers import batch_norm, conv, image_input, pool, silu, upsample
 from models.net import Example, Net, Value
 
-_CLASSES, _BINS = 5, 8
+_CLASSES = 5
+_BINS = 8
 
 
 def yolo() -> Example:
@@ -43,7 +44,8 @@ def _detect(x: Value, stride: float) -> Value:
     """Each cell's corners and class scores. A side's distance is the mean of a distribution over bins."""
     bins = conv(_layer(x, 16, 3), 4 * _BINS).reshape(0, 4, _BINS, -1).op("Softmax", axis=2)
     distances = bins.transpose(0, 2, 1, 3).op("Conv", np.arange(_BINS, dtype=np.float32).reshape(1, -1, 1, 1))
-    distances, centres = distances.reshape(0, 4, -1), _cell_centres(x)
+    distances = distances.reshape(0, 4, -1)
+    centres = _cell_centres(x)
     corners = x.net.concat([centres - distances.slice(1, 0, 2), centres + distances.slice(1, 2, 4)]) * stride
     return x.net.concat([corners, conv(_layer(x, 16, 3), _CLASSES).reshape(0, _CLASSES, -1).op("Sigmoid")])
 

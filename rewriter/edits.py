@@ -39,7 +39,8 @@ class Rewriter:
     def __init__(
         self, model: Model, options: Options | None = None, on_decline: Callable[[Node, str], None] | None = None
     ) -> None:
-        self.model, self.options = model, options or Options()
+        self.model = model
+        self.options = options or Options()
         self.graph = model.graph
         self.changes = 0
         self._on_decline = on_decline
@@ -113,7 +114,8 @@ class Rewriter:
 
     def replace(self, old: Tensor, new: Operand) -> None:
         """Make every reader of `old` read `new`, which must hold the same value. What falls unused is removed."""
-        tensor, producer = self._tensor(new), old.producer
+        tensor = self._tensor(new)
+        producer = old.producer
         if tensor is old or (producer and self.keeps(producer)):
             return
         if old.dtype is not None and tensor.dtype is not None and old.dtype != tensor.dtype:
@@ -146,7 +148,8 @@ class Rewriter:
     def nodes_saved(self, *replacements: Tensor) -> int:
         """How many nodes fewer the graph would have if these replaced the visited node's outputs. May understate."""
         self.settle(sparing=replacements)
-        dying, pending = {self.node}, list(self.node.inputs)
+        dying = {self.node}
+        pending = list(self.node.inputs)
         while pending and len(dying) < _COUNTED_NODES:
             node = pending.pop().producer
             if node and node not in dying and self._is_unneeded(node, dying, replacements):
@@ -162,7 +165,8 @@ class Rewriter:
 
     def settle(self, *, sparing: Sequence[Tensor] = ()) -> None:
         """Remove the nodes that edits left unused. Visiting the next node does this too."""
-        pending, self._orphans = [*self._orphans, *self._created], []
+        pending = [*self._orphans, *self._created]
+        self._orphans = []
         while pending:
             node = pending.pop()
             if node.graph is not None and self._is_unneeded(node, (), sparing):
@@ -177,7 +181,8 @@ class Rewriter:
         return not self.keeps(node)
 
     def _sweep(self, graph: Graph) -> Iterator[Node]:
-        done, pending = [], [(node, 0) for node in reversed(graph.nodes)]
+        done = []
+        pending = [(node, 0) for node in reversed(graph.nodes)]
         try:
             while pending:
                 node, generation = pending.pop()
@@ -190,7 +195,8 @@ class Rewriter:
                         yield from self._sweep(subgraph)
                 if node.stale:
                     infer_node(node)
-                self.node, self.graph = node, graph
+                self.node = node
+                self.graph = graph
                 try:
                     yield node
                 finally:
@@ -225,7 +231,8 @@ class Rewriter:
         for bridge in self._bridges:
             if bridge.graph is None:
                 continue
-            (source,), (output,) = bridge.inputs, bridge.outputs
+            (source,) = bridge.inputs
+            (output,) = bridge.outputs
             producer = source.producer
             if producer and producer.graph is bridge.graph and not source.is_output and not self.keeps(bridge):
                 bridge.detach()
@@ -237,7 +244,8 @@ class Rewriter:
             _drop_removed(self.model.graph)
         if self._unsorted:
             self.model.graph.toposort()
-        self._bridges, self._unsorted = [], False
+        self._bridges = []
+        self._unsorted = False
 
     def _inherit_names(self, old: Tensor, tensor: Tensor) -> None:
         self._fresh.remove(tensor)
@@ -253,7 +261,8 @@ class Rewriter:
 
 def _feeds(node: Node, tensor: Tensor, among: set[Node]) -> bool:
     """Whether `tensor` is computed from `node` through nodes of `among`."""
-    pending, seen = list(tensor.inputs), set()
+    pending = list(tensor.inputs)
+    seen = set()
     while pending:
         if (current := pending.pop()) is node:
             return True

@@ -67,7 +67,9 @@ def _quotient(a: Dim, b: Dim) -> Dim | None:
     """Div truncates, which is the floor only if the signs agree."""
     if b == 0 or not dims.at_most(0, b):
         return None
-    return a // b if dims.at_most(0, a) else -(-a // b) if dims.at_most(a, 0) else None
+    if dims.at_most(0, a):
+        return a // b
+    return -(-a // b) if dims.at_most(a, 0) else None
 
 
 def _remainder(a: Dim, b: Dim) -> Dim | None:
@@ -79,11 +81,15 @@ def _truncated_remainder(a: Dim, b: Dim) -> Dim | None:
 
 
 def _less(a: Dim, b: Dim) -> bool | None:
-    return True if dims.at_most(a + 1, b) else False if dims.at_most(b, a) else None
+    if dims.at_most(a + 1, b):
+        return True
+    return False if dims.at_most(b, a) else None
 
 
 def _equal(a: Dim, b: Dim) -> bool | None:
-    return True if a == b else False if _less(a, b) or _less(b, a) else None
+    if a == b:
+        return True
+    return False if _less(a, b) or _less(b, a) else None
 
 
 def _is_nonzero(a: Dim) -> bool | None:

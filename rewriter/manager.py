@@ -32,7 +32,9 @@ class Repeat(Pass):
     """Passes that run in turn until none changes the model, or for `rounds` rounds."""
 
     def __init__(self, passes: Iterable[PassLike], *, rounds: int = 12) -> None:
-        self.name, self.passes, self.rounds = "repeat", [as_pass(each) for each in passes], rounds
+        self.name = "repeat"
+        self.passes = [as_pass(each) for each in passes]
+        self.rounds = rounds
 
 
 @dataclass
@@ -64,7 +66,10 @@ class PassManager:
         on_decline: Callable[[Pass, Node, str], None] | None = None,
     ) -> None:
         self.passes = [as_pass(each) for each in passes]
-        self._options, self._before, self._after, self._on_decline = options, before, after, on_decline
+        self._options = options
+        self._before = before
+        self._after = after
+        self._on_decline = on_decline
 
     def run(self, model: Model) -> list[PassStatistics]:
         self._statistics: dict[str, PassStatistics] = {}
@@ -97,14 +102,16 @@ class PassManager:
         return bool(group.passes)
 
     def _run_one(self, each: Pass) -> bool:
-        rw, name = self._rewriter, each.name or type(each).__name__
+        rw = self._rewriter
+        name = each.name or type(each).__name__
         if isinstance(each, ScriptPass):
             self._has_constant_nodes = True
         else:
             self._lift_constants()
         if self._before:
             self._before(each, rw.model)
-        rw.changes, start = 0, time.perf_counter()
+        rw.changes = 0
+        start = time.perf_counter()
         rw._on_decline = functools.partial(self._on_decline, each) if self._on_decline else None
         try:
             each.run(rw)
@@ -116,9 +123,11 @@ class PassManager:
         # A pass that found nothing will find nothing until another changes the model.
         self._settled = set() if rw.changes else self._settled | {each}
         if rw.changes:
-            before, self._nodes = self._nodes, count_nodes(rw.model.graph)
+            before = self._nodes
+            self._nodes = count_nodes(rw.model.graph)
             row.nodes_removed += before - self._nodes
-        row.runs, row.changes = row.runs + 1, row.changes + rw.changes
+        row.runs = row.runs + 1
+        row.changes = row.changes + rw.changes
         row.seconds += time.perf_counter() - start
         if rw.changes and self._after:
             self._after(each, rw.model)

@@ -34,8 +34,12 @@ class Rule(Pass):
     """A pattern and the function that builds its replacement. Made by `rule`."""
 
     def __init__(self, pattern: Pattern, build: Callable[..., Any], *, exact: bool, since: int) -> None:
-        self.name, self.description, self.exact = pass_name(build), summary(build), exact
-        self.roots, self._build, self._since = roots(pattern), build, since
+        self.name = pass_name(build)
+        self.description = summary(build)
+        self.exact = exact
+        self.roots = roots(pattern)
+        self._build = build
+        self._since = since
         self._parameters = list(inspect.signature(build).parameters)[1:]
 
     def run(self, rw: Rewriter) -> None:
@@ -83,7 +87,9 @@ class RuleSet(Pass):
     """Rules that share one sweep. At each node they are tried in order, until one applies."""
 
     def __init__(self, name: str, description: str, rules: Iterable[Rule]) -> None:
-        self.name, self.description, self.rules = name, description, list(rules)
+        self.name = name
+        self.description = description
+        self.rules = list(rules)
         self.exact = all(each.exact for each in self.rules)
         self._by_op: dict[str, list[tuple[Rule, Op]]] = defaultdict(list)
         for each in self.rules:

@@ -41,7 +41,8 @@ class Const(Pattern):
     """A constant. With `value`, it must have one element, equal to that within its type's rounding."""
 
     def __init__(self, name: str = "", *, value: float | None = None) -> None:
-        self.name, self.value = name, value
+        self.name = name
+        self.value = value
 
     def match(self, tensor: Tensor | None, captures: Captures) -> Iterator[Captures]:
         if isinstance(tensor, Constant) and (self.value is None or _holds(tensor, self.value)):
@@ -89,7 +90,10 @@ class Op(Pattern):
         self.ops = (op,) if isinstance(op, str) else tuple(op)
         self.inputs = [_pattern(item) for item in inputs if not isinstance(item, EllipsisType)]
         self.open_ended = bool(inputs) and inputs[-1] is ...
-        self.name, self.domain, self.attrs, self.single_use = name, domain, attrs or {}, single_use
+        self.name = name
+        self.domain = domain
+        self.attrs = attrs or {}
+        self.single_use = single_use
 
     def match(self, tensor: Tensor | None, captures: Captures) -> Iterator[Captures]:
         node = tensor.producer if tensor else None

@@ -30,7 +30,9 @@ class ScriptPass(Pass):
     exact = False
 
     def __init__(self, function: Callable[[Graph], Any]) -> None:
-        self.name, self.description, self._function = pass_name(function), summary(function), function
+        self.name = pass_name(function)
+        self.description = summary(function)
+        self._function = function
 
     def run(self, rw: Rewriter) -> None:
         model = rw.model
@@ -93,7 +95,8 @@ def _take_back(model: Model, shapes: dict[Tensor, list[int | str] | None]) -> No
         model.opsets[""] = graph.opset
     for function in map(OnnxExporter.export_function, graph.functions):
         model.functions[standard_as_empty(function.domain), function.name, ""] = function
-    graph.import_domains, graph.functions = None, []
+    graph.import_domains = None
+    graph.functions = []
     adopt(model)
     for tensor in _tensors(graph):
         if isinstance(tensor, _LentConstant):

@@ -13,7 +13,8 @@ def unsupported(graph: Graph) -> list[str]:
     """Every operator, or attribute of one, that has no definition."""
     found = set()
     for node in graph.walk():
-        name, operator = f"{node.domain + '.' if node.domain else ''}{node.op}", definition(node)
+        name = f"{node.domain + '.' if node.domain else ''}{node.op}"
+        operator = definition(node)
         if operator is None:
             found.add(f"{name} (opset {node.opset})")
         else:

@@ -29,7 +29,8 @@ def run_once(
         feed = read_feed(inputs, model)
         with naming_the_file(inputs):
             return feed, session.run(None, feed)
-    template, refusals = model.copy(), []
+    template = model.copy()
+    refusals = []
     set_input_shapes(template, shapes, sizes)
     for feed in generate_feeds(template, batch=1):
         try:

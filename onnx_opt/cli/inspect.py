@@ -33,7 +33,8 @@ def inspect(
       onnx-opt inspect model.onnx --dim batch=1
       onnx-opt inspect model.onnx small.onnx
     """
-    shapes, sizes = arguments.parse_shapes(input_shape), arguments.parse_dims(dim)
+    shapes = arguments.parse_shapes(input_shape)
+    sizes = arguments.parse_dims(dim)
 
     from onnx_opt.passes.surgery.interface import set_input_shapes
     from onnx_opt.reports.summary import summarize
@@ -54,10 +55,12 @@ def inspect(
 
 
 def _print_difference(paths: tuple[str, str], first: Summary, second: Summary, *, as_json: bool) -> None:
-    before, after = _sections(first), _sections(second)
+    before = _sections(first)
+    after = _sections(second)
     differences = {}
     for heading, old in before.items():
-        new, absent = after[heading], 0 if heading == "Operator" else None
+        new = after[heading]
+        absent = 0 if heading == "Operator" else None
         pairs = {key: (old.get(key, absent), new.get(key, absent)) for key in old | new}
         differences[heading] = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
     if as_json:

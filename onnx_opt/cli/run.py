@@ -28,7 +28,8 @@ def run(
       onnx-opt run model.onnx --inputs feed.npz -o outputs.npz
       onnx-opt run model.onnx --inputs test_data_set_0 --device cuda --precision fp16
     """
-    shapes, sizes = arguments.parse_shapes(input_shape), arguments.parse_dims(dim)
+    shapes = arguments.parse_shapes(input_shape)
+    sizes = arguments.parse_dims(dim)
 
     from onnx_opt.cli.feeding import run_once
     from onnx_opt.feeds.files import flatten, write_arrays

@@ -11,6 +11,7 @@ from typing import Any
 
 _JSON_VERSION = 1
 _LISTED_INPUTS = 4
+_SIZE_UNITS = ("B", "kB", "MB", "GB")
 
 
 class ExitCode(enum.IntEnum):
@@ -27,8 +28,10 @@ def printable(value: object) -> str:
 
 
 def size_text(size: int) -> str:
-    unit = min((len(str(size)) - 1) // 3, 3)
-    return f"{size / 1000**unit:.1f} {'kMG'[unit - 1]}B" if unit else f"{size} B"
+    unit = min((len(str(size)) - 1) // 3, len(_SIZE_UNITS) - 1)
+    if not unit:
+        return f"{size} B"
+    return f"{size / 1000**unit:.1f} {_SIZE_UNITS[unit]}"
 
 
 def shapes_text(shapes: Mapping[str, Sequence[int]]) -> str:

@@ -80,7 +80,9 @@ def _choose_cuda(survey: Survey, driver: Driver) -> int:
     """Of those that the driver supports, the one that changes least. PyTorch's cuDNN has to stay, so it counts most."""
     possible = [cuda for cuda in reversed(_CUDA_VERSIONS) if cuda <= driver.cuda[0]]
     patterns = ["cupy-cuda{}x", "nvidia-cudnn-cu{}"]
-    for pattern in patterns[:: -1 if "torch" in survey.packages else 1]:
+    if "torch" in survey.packages:
+        patterns.reverse()
+    for pattern in patterns:
         present = [cuda for cuda in possible if pattern.format(cuda) in survey.packages]
         if len(present) == 1:
             return present[0]

@@ -49,7 +49,8 @@ class FeedChecker:
 
 class _Input:
     def __init__(self, declared: Variable, tensor: Tensor, engine: Engine) -> None:
-        self.tensor, self._accept = tensor, engine.accept
+        self.tensor = tensor
+        self._accept = engine.accept
         self._type = declaration(declared).type
         self._default = tensor.default.values if isinstance(tensor, Variable) and tensor.default else None
         self._label = f"input {declared.name!r}"
@@ -93,14 +94,20 @@ class _Expected:
     """A tensor's type and shape. `exchanged` is a second type that is passed on as it is."""
 
     def __init__(self, label: str, info: Info, exchanged: DType | None) -> None:
-        self._label, self._dtype = label, info.dtype
+        self._label = label
+        self._dtype = info.dtype
         self._exchanged = info.dtype if exchanged is None else exchanged
         self._shape = None if info.shape is None else [plain_dim(dim) for dim in info.shape]
         self._fixed_axes = [(axis, dim) for axis, dim in enumerate(self._shape or ()) if isinstance(dim, int)]
         self.named_axes = [(axis, dim) for axis, dim in enumerate(self._shape or ()) if isinstance(dim, str)]
 
     def __str__(self) -> str:
-        element = "any type" if self._dtype is None else "string" if self._dtype == dtypes.STRING else str(self._dtype)
+        if self._dtype is None:
+            element = "any type"
+        elif self._dtype == dtypes.STRING:
+            element = "string"
+        else:
+            element = str(self._dtype)
         sizes = ", ".join("?" if dim is None else repr(dim) for dim in self._shape or ())
         return element if self._shape is None else f"{element} of shape [{sizes}]"
 

@@ -77,7 +77,8 @@ def count_weights(model: Model) -> Weights:
 
 
 def summarize(model: Model) -> Summary:
-    operators, flat = count_operators(model), model.copy()
+    operators = count_operators(model)
+    flat = model.copy()
     prepare_as_written(flat)
     infer_graph(flat.graph)
     weights = count_weights(flat)
@@ -110,7 +111,9 @@ def _has_unknown(size: dims.Dim) -> bool:
 
 
 def _size(size: dims.Dim) -> int | str:
-    return size if isinstance(size, int) else "?" if _has_unknown(size) else repr(size)
+    if isinstance(size, int):
+        return size
+    return "?" if _has_unknown(size) else repr(size)
 
 
 def _port(tensor: Tensor) -> Port:

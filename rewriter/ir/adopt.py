@@ -41,7 +41,8 @@ def _adopt_graph(graph: Any, model: ModelData, seen: set[int]) -> None:
         _adopt_tensor(tensor, seen)
     for node in graph.nodes:
         node.__class__ = Node
-        node.domain, node.stale = standard_as_empty(node.domain), True
+        node.domain = standard_as_empty(node.domain)
+        node.stale = True
         if not node.__dict__.get("opset") or node.domain not in model.opsets:
             node.opset = model.opsets.setdefault(node.domain, 1)
         for tensor in node.inputs:

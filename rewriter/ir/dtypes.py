@@ -11,7 +11,8 @@ from onnx_opt.rewriter.errors import ModelError
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
-BOOL, STRING = np.dtype(bool), np.dtype(object)
+BOOL = np.dtype(bool)
+STRING = np.dtype(object)
 INT8, UINT8, INT32, INT64 = (np.dtype(name) for name in ("int8", "uint8", "int32", "int64"))
 FLOAT16, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("float16", "float32", "float64"))
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

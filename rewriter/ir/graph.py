@@ -81,7 +81,8 @@ class Graph(gs.Graph):  # type: ignore[misc]
                 Graph.cleanup(graph, keep=keep)
         for tensor in self.inputs:
             tensor.inputs.clear()
-        local, live = {id(node) for node in self.nodes}, set()
+        local = {id(node) for node in self.nodes}
+        live = set()
         pending = [*self.outputs, *(t for node in self.nodes if keep and node.is_among(keep) for t in node.outputs)]
         needed = set(map(id, pending))
         while pending:
@@ -108,7 +109,9 @@ class Graph(gs.Graph):  # type: ignore[misc]
         if recurse_subgraphs:
             for graph in self.subgraphs():
                 graph.toposort()
-        waiting, entered, order = {id(node) for node in self.nodes}, set(), []
+        waiting = {id(node) for node in self.nodes}
+        entered = set()
+        order = []
         stack = [(node, False) for node in reversed(self.nodes)]
         while stack:
             node, ready = stack.pop()
@@ -143,11 +146,13 @@ class Graph(gs.Graph):  # type: ignore[misc]
         nodes = []
         for node in self.nodes:
             attrs = {name: copied(value) for name, value in node.attrs.items()}
-            inputs, outputs = map(twin, node.inputs), map(twin, node.outputs)
+            inputs = map(twin, node.inputs)
+            outputs = map(twin, node.outputs)
             nodes.append(Node(node.op, node.name, attrs, inputs, outputs, node.domain, opset=node.opset))
             nodes[-1].__dict__.update(extras=node.extras, stale=node.stale)
         graph = Graph(nodes, map(twin, self.inputs), map(twin, self.outputs), self.name, self.doc_string, self.opset)
-        graph.initializers, graph.extras = tuple(map(twin, self.initializers)), self.extras
+        graph.initializers = tuple(map(twin, self.initializers))
+        graph.extras = self.extras
         return graph
 
     @staticmethod

@@ -73,7 +73,12 @@ class Info:
         """The flattened elements of an integer tensor; those not tracked are new unknowns."""
         if self.value is not None:
             return list(self.value.ravel().tolist())
-        count = self.dims[0] if self.rank == 1 else 1 if self.rank == 0 else None
+        if self.rank == 1:
+            count = self.dims[0]
+        elif self.rank == 0:
+            count = 1
+        else:
+            count = None
         if not isinstance(count, int) or count > TRACKED_ELEMENTS:
             raise NotKnownError
         return [unknown((-np.inf, np.inf)) for _ in range(count)]

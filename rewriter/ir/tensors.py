@@ -42,7 +42,8 @@ class Tensor(gs.Tensor):  # type: ignore[misc]
     __hash__ = object.__hash__
 
     def _start(self, name: str, **fields: object) -> None:
-        inputs, outputs = SynchronizedList(self, "outputs", ()), SynchronizedList(self, "inputs", ())
+        inputs = SynchronizedList(self, "outputs", ())
+        outputs = SynchronizedList(self, "inputs", ())
         self.__dict__.update(fields, name=name, inputs=inputs, outputs=outputs)
 
     @property
@@ -79,7 +80,8 @@ class Tensor(gs.Tensor):  # type: ignore[misc]
             positions = self._user_positions = {}
             for position, user in enumerate(users):
                 positions.setdefault(user, []).append(position)
-        position, last = positions[node].pop(), list.pop(users)
+        position = positions[node].pop()
+        last = list.pop(users)
         if position < len(users):
             list.__setitem__(users, position, last)
             positions[last][positions[last].index(len(users))] = position

@@ -33,7 +33,8 @@ def owned(value: Any, taken: set[int]) -> Any:
         return [owned(item, taken) for item in value]
     if not isinstance(value, np.ndarray):
         return value
-    root, flags = _root(value), value.flags
+    root = _root(value)
+    flags = value.flags
     if flags.writeable and flags.c_contiguous and root.nbytes == value.nbytes and id(root) not in taken:
         taken.add(id(root))
         return value

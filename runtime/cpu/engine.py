@@ -19,7 +19,8 @@ class CpuEngine:
     """The interpreter behind the `Engine` interface."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self._interpreter = graph, Interpreter(graph)
+        self.graph = graph
+        self._interpreter = Interpreter(graph)
 
     def accept(self, value: Any) -> Any:
         return value
@@ -42,9 +43,12 @@ class CpuEngine:
         ends: dict[Node | None, float] = {}
 
         def observe(tensor: Tensor, value: Any) -> None:
-            ends[tensor.producer], sizes[tensor] = time.perf_counter(), _size(value)
+            ends[tensor.producer] = time.perf_counter()
+            sizes[tensor] = _size(value)
 
-        records, start, origin = [], 0.0, time.perf_counter()
+        records = []
+        start = 0.0
+        origin = time.perf_counter()
         self._interpreter.run(values, observe)
         for node in self.graph.nodes:
             end = (ends[node] - origin) * 1e6
@@ -69,7 +73,8 @@ class CpuBinding:
     """Fixed NumPy buffers. An output whose shape depends on the data gets a new one when that shape changes."""
 
     def __init__(self, engine: CpuEngine, inputs: Mapping[Tensor, Any]) -> None:
-        self._engine, self._values = engine, inputs
+        self._engine = engine
+        self._values = inputs
         self.inputs = {tensor.name: value for tensor, value in inputs.items()}
         self.outputs: dict[str, Any] = {}
         self.run()

@@ -106,7 +106,8 @@ def scan(
     scan_output_directions: Sequence[int] = (),
 ) -> tuple[Value, ...]:
     count = len(inputs) - num_scan_inputs
-    states, scanned = inputs[:count], body.graph.outputs[count:]
+    states = inputs[:count]
+    scanned = body.graph.outputs[count:]
     layouts = _layouts(num_scan_inputs, scan_input_axes, scan_input_directions)
     sources = [xp.moveaxis(x, axis, 0)[::step] for x, (axis, step) in zip(inputs[count:], layouts, strict=True)]
     if len({len(source) for source in sources}) != 1:
@@ -131,7 +132,8 @@ def batched_scan(
     xp: XP, lengths: Value, *inputs: Value, body: Body, num_scan_inputs: int, directions: Sequence[int] = ()
 ) -> tuple[Value, ...]:
     """Every input starts with a batch axis, and sequences shorter than the longest are padded with zeros."""
-    count, (batch, longest) = len(inputs) - num_scan_inputs, inputs[-1].shape[:2]
+    count = len(inputs) - num_scan_inputs
+    batch, longest = inputs[-1].shape[:2]
     samples = []
     for sample in range(batch):
         length = longest if lengths is None else int(lengths[sample])

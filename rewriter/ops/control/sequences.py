@@ -66,7 +66,8 @@ def concat_from_sequence(xp: XP, sequence: list[Value], *, axis: int, new_axis: 
 @operator("SplitToSequence", shape=_opaque, host=["split"])
 def split_to_sequence(xp: XP, x: Value, split: Value = None, *, axis: int = 0, keepdims: int = 1) -> list[Value]:
     axis = normal_axis(axis, x.ndim)
-    size, before = x.shape[axis], (slice(None),) * axis
+    size = x.shape[axis]
+    before = (slice(None),) * axis
     if split is None and not keepdims:
         return [x[(*before, index, ...)] for index in range(size)]
     if split is None or split.ndim == 0:

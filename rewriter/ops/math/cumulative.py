@@ -29,7 +29,9 @@ _running("CumProd", "cumprod", 1)
 def log_cum_sum_exp(xp: XP, x: Value, *, axis: int = 0) -> Value:
     if xp is np:
         return np.logaddexp.accumulate(x.astype(np.float64), axis).astype(x.dtype)
-    y, span = xp.moveaxis(x, axis, 0), 1
+    y = xp.moveaxis(x, axis, 0)
+    span = 1
     while span < y.shape[0]:
-        y, span = xp.concatenate([y[:span], xp.logaddexp(y[:-span], y[span:])]), 2 * span
+        y = xp.concatenate([y[:span], xp.logaddexp(y[:-span], y[span:])])
+        span = 2 * span
     return xp.moveaxis(y, 0, axis)

@@ -12,7 +12,8 @@ from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.tensor.casts import as_type, widened
 
 # Up to these, every integer is a float32 or a float64.
-_EXACT_IN_FLOAT32, _EXACT_IN_FLOAT64 = 2**24, 2**53
+_EXACT_IN_FLOAT32 = 2**24
+_EXACT_IN_FLOAT64 = 2**53
 
 
 def product_shape(a: Shape, b: Shape) -> Shape:
@@ -53,7 +54,8 @@ def _integer_shape(a: Info, b: Info, *_: Info | None) -> Info:
 def integer_matmul(xp: XP, a: Value, b: Value, a_zero: Value = None, b_zero: Value = None) -> Value:
     """(a - a_zero) @ (b - b_zero) of 8-bit integers, exactly. Zero points may be per row of a and per column of b."""
     shape = product_shape(a.shape, b.shape)
-    a, b = a.reshape(1, *a.shape) if a.ndim == 1 else a, b.reshape(*b.shape, 1) if b.ndim == 1 else b
+    a = a.reshape(1, *a.shape) if a.ndim == 1 else a
+    b = b.reshape(*b.shape, 1) if b.ndim == 1 else b
     if a_zero is not None and a_zero.ndim == 1:
         a_zero = a_zero.reshape(*a_zero.shape, 1)
     if xp is np:
@@ -83,7 +85,8 @@ def gemm(
     if not is_plain:
         gemm_shape(Info(shape=a.shape), Info(shape=b.shape), transA=transA, transB=transB)
     if xp is np:
-        a, b = widened(a), widened(b)
+        a = widened(a)
+        b = widened(b)
     y = matmul(xp, xp.swapaxes(a, -1, -2) if transA and a.ndim > 1 else a, b.transpose(1, 0) if transB else b)
     if alpha != 1:
         y = widened(y) * alpha
@@ -112,7 +115,8 @@ def _blas(a: Array, b: Array) -> Value:
 
 def _exact_in_float32(a: Array, b: Array, a_zero: Array | None, b_zero: Array | None) -> Value:
     """Sum in stretches so short that float32 never rounds."""
-    (left, left_bound), (right, right_bound) = _centered(a, a_zero), _centered(b, b_zero)
+    left, left_bound = _centered(a, a_zero)
+    right, right_bound = _centered(b, b_zero)
     step = _EXACT_IN_FLOAT32 // (left_bound * right_bound)
     total = _blas(left[..., :step], right[..., :step, :]).astype(INT32)
     for start in range(step, a.shape[-1], step):
@@ -122,7 +126,8 @@ def _exact_in_float32(a: Array, b: Array, a_zero: Array | None, b_zero: Array | 
 
 def _centered(x: Array, zero: Array | None) -> tuple[Array, int]:
     """`x - zero` as floats, and a bound on its magnitude."""
-    limits, centered = np.iinfo(x.dtype), x.astype(FLOAT32)
+    limits = np.iinfo(x.dtype)
+    centered = x.astype(FLOAT32)
     if zero is None or not zero.any():
         return centered, max(limits.max, -limits.min)
     centered -= zero.astype(FLOAT32)

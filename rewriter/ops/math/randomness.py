@@ -62,7 +62,8 @@ def _multinomial_shape(logits: Info, *, dtype: int = 6, sample_size: int = 1, **
 
 @operator("Multinomial", shape=_multinomial_shape, random=True, numpy_only=True)
 def multinomial(xp: XP, logits: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Value:
-    generator, wide = _generator(seed), logits.astype(np.float64)
+    generator = _generator(seed)
+    wide = logits.astype(np.float64)
     weights = np.exp(wide - wide.max(1, keepdims=True))
     samples = [generator.choice(len(row), sample_size, p=row / row.sum()) for row in weights]
     return np.array(samples, dtypes.from_onnx(dtype)).reshape(len(logits), sample_size)
@@ -73,4 +74,6 @@ def _generator(seed: float | None) -> np.random.Generator:
 
 
 def _result_type(like: Value, dtype: int | None) -> DType:
-    return dtypes.from_onnx(dtype) if dtype else dtypes.FLOAT32 if like is None else like.dtype
+    if dtype:
+        return dtypes.from_onnx(dtype)
+    return dtypes.FLOAT32 if like is None else like.dtype

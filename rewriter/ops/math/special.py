@@ -13,7 +13,9 @@ from onnx_opt.rewriter.ops.registry import XP, Value
 _ERF_FIT = (5.42157608e-9, 2.75767906e-8, -4.79461232e-6, 8.45966133e-5, -6.14838325e-4, -1.95288085e-4, 0.102769867)
 _ERF_SLOPE = 1.12837923
 # In float64 it reaches 1 at 6, and is a Taylor series around the nearest multiple of 1/32.
-_ERF_END, _ERF_STEPS, _ERF_TERMS = 6, 32, 10
+_ERF_END = 6
+_ERF_STEPS = 32
+_ERF_TERMS = 10
 
 
 def erf(xp: XP, x: Value) -> Value:
@@ -39,7 +41,8 @@ def _erf32(x: Array) -> Value:
 def _erf64(x: Array) -> Value:
     size = np.minimum(np.abs(x), _ERF_END)
     nearest = np.rint(np.fmin(size, _ERF_END) * _ERF_STEPS).astype(np.intp)
-    distance, total = size - nearest / _ERF_STEPS, np.zeros_like(size)
+    distance = size - nearest / _ERF_STEPS
+    total = np.zeros_like(size)
     for coefficients in _erf_series()[::-1]:
         total = total * distance + coefficients[nearest]
     return np.copysign(total, x)
@@ -50,8 +53,11 @@ def _erf_series() -> list[Array]:
     """The Taylor coefficients at every centre. Those of the derivative, a Gaussian, follow a recurrence."""
     centres = np.arange(_ERF_END * _ERF_STEPS + 1) / _ERF_STEPS
     series = [np.array([math.erf(centre) for centre in centres])]
-    previous, current = np.zeros_like(centres), 2 / math.sqrt(math.pi) * np.exp(-centres * centres)
+    previous = np.zeros_like(centres)
+    current = 2 / math.sqrt(math.pi) * np.exp(-centres * centres)
     for order in range(1, _ERF_TERMS):
         series.append(current / order)
-        previous, current = current, -2 * (centres * current + previous) / order
+        following = -2 * (centres * current + previous) / order
+        previous = current
+        current = following
     return series

@@ -16,10 +16,17 @@ from onnx_opt.rewriter.ops.shape_rules import normal_axis
 def _dft_shape(
     x: Info, length: Info | None = None, axis: Any = None, *, opset: int, inverse: int = 0, onesided: int = 0
 ) -> Info:
-    along, shape = _dft_axis(axis.array if isinstance(axis, Info) else axis, x.rank, opset), list(x.dims)
+    along = _dft_axis(axis.array if isinstance(axis, Info) else axis, x.rank, opset)
+    shape = list(x.dims)
     to_real = inverse and onesided
-    size = _size(length) if length else 2 * (shape[along] - 1) if to_real else shape[along]
-    shape[along], shape[-1] = size // 2 + 1 if onesided and not inverse else size, 1 if to_real else 2
+    if length:
+        size = _size(length)
+    elif to_real:
+        size = 2 * (shape[along] - 1)
+    else:
+        size = shape[along]
+    shape[along] = size // 2 + 1 if onesided and not inverse else size
+    shape[-1] = 1 if to_real else 2
     return x.reshaped(shape)
 
 
@@ -27,24 +34,41 @@ def _dft_shape(
 def dft(
     xp: XP, x: Value, length: Value = None, axis: Value = None, *, opset: int, inverse: int = 0, onesided: int = 0
 ) -> Value:
-    along, size = _dft_axis(axis, x.ndim, opset), None if length is None else int(length.item())
+    along = _dft_axis(axis, x.ndim, opset)
+    size = None if length is None else int(length.item())
     if inverse and onesided:
         return xp.fft.irfft(_complex(x), size, along)[..., None].astype(x.dtype)
-    transform = xp.fft.ifft if inverse else xp.fft.rfft if onesided else xp.fft.fft
+    if inverse:
+        transform = xp.fft.ifft
+    elif onesided:
+        transform = xp.fft.rfft
+    else:
+        transform = xp.fft.fft
     return _pairs(xp, transform(_complex(x), size, along)).astype(x.dtype, copy=False)
 
 
 def _stft_shape(
     x: Info, step: Info, window: Info | None = None, length: Info | None = None, *, onesided: int = 1
 ) -> Info:
-    size = _size(length) if length else window.dims[0] if window else x.dims[1]
+    if length:
+        size = _size(length)
+    elif window:
+        size = window.dims[0]
+    else:
+        size = x.dims[1]
     return x.reshaped([x.dims[0], (x.dims[1] - size) // _size(step) + 1, size // 2 + 1 if onesided else size, 2])
 
 
 @operator("STFT", shape=_stft_shape, host=["step", "length"], widen=True)
 def stft(xp: XP, x: Value, step: Value, window: Value = None, length: Value = None, *, onesided: int = 1) -> Value:
-    signal, hop = x if x.ndim == 2 else _complex(x), int(step.item())
-    size = int(length.item()) if length is not None else signal.shape[1] if window is None else window.shape[0]
+    signal = x if x.ndim == 2 else _complex(x)
+    hop = int(step.item())
+    if length is not None:
+        size = int(length.item())
+    elif window is None:
+        size = signal.shape[1]
+    else:
+        size = window.shape[0]
     if hop < 1 or not 0 < size <= signal.shape[1] or (window is not None and window.shape != (size,)):
         raise ValueError(f"frames of {size} every {hop} do not fit the window or a signal of {signal.shape[1]}")
     frames = xp.take(signal, xp.arange(0, signal.shape[1] - size + 1, hop)[:, None] + xp.arange(size), axis=1)
@@ -88,10 +112,13 @@ def mel_weight_matrix(
 ) -> Value:
     mels = [2595 * np.log10(1 + edge.item() / 700) for edge in (lowest, highest)]
     hertz = 700 * (10 ** (np.linspace(mels[0], mels[1], bands.item() + 2, endpoint=False) / 2595) - 1)
-    edges, bins = (length.item() + 1) * hertz // rate.item(), np.arange(length.item() // 2 + 1)[:, None]
+    edges = (length.item() + 1) * hertz // rate.item()
+    bins = np.arange(length.item() // 2 + 1)[:, None]
     if edges.min() < 0 or edges.max() >= len(bins):
         raise ValueError("the band edges must lie between 0 and half the sample rate")
-    low, peak, high = edges[:-2], edges[1:-1], edges[2:]
+    low = edges[:-2]
+    peak = edges[1:-1]
+    high = edges[2:]
     slopes = np.where(bins < peak, (bins - low) / np.maximum(peak - low, 1), (high - bins) / np.maximum(high - peak, 1))
     return np.where(bins == peak, 1, np.maximum(slopes, 0)).astype(dtypes.from_onnx(output_datatype))
 
@@ -104,7 +131,8 @@ def _cosine_sum(coefficients: Sequence[float], size: Value, periodic: int, dtype
 
 
 def _dft_axis(axis: Value, rank: int, opset: int) -> int:
-    along = normal_axis((1 if opset < 20 else -2) if axis is None else int(np.asarray(axis).item()), rank)
+    default = 1 if opset < 20 else -2
+    along = normal_axis(default if axis is None else int(np.asarray(axis).item()), rank)
     if along == rank - 1:
         raise ValueError("the last axis holds the parts of a complex number and cannot be transformed")
     return along

@@ -110,10 +110,8 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Value:
-    a, b = (
-        a.transpose(_factor_axes(a.ndim, transA, transBatchA)),
-        b.transpose(_factor_axes(b.ndim, transB, transBatchB)),
-    )
+    a = a.transpose(_factor_axes(a.ndim, transA, transBatchA))
+    b = b.transpose(_factor_axes(b.ndim, transB, transBatchB))
     if alpha == 1:
         return matmul(xp, a, b)
     return as_type(matmul(xp, widened(a), widened(b)) * alpha, a.dtype)  # unscaled, it could overflow float16

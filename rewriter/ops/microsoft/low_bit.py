@@ -134,11 +134,15 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> Value:
     """Only the rows that are looked up are dequantized. An index out of range gives zeros."""
-    axis, blocked = normal_axis(gather_axis, data.ndim), normal_axis(quantize_axis, data.ndim)
-    size, count, is_packed = data.shape[axis], math.prod(indices.shape), data.dtype == UINT8
+    axis = normal_axis(gather_axis, data.ndim)
+    blocked = normal_axis(quantize_axis, data.ndim)
+    size = data.shape[axis]
+    count = math.prod(indices.shape)
+    is_packed = data.dtype == UINT8
     refuse("GatherBlockQuantized", **{"indices along packed bytes": is_packed and axis == data.ndim - 1})
     rows = xp.where(indices < 0, indices + size, indices).reshape(count)
-    is_inside, rows = (rows >= 0) & (rows < size), xp.clip(rows, 0, size - 1)
+    is_inside = (rows >= 0) & (rows < size)
+    rows = xp.clip(rows, 0, size - 1)
     steps = xp.take(data, rows, axis=axis)
     steps = (_unpacked(xp, steps, bits) if is_packed else steps).astype(FLOAT32)
     block_size = block_size or (size if axis == blocked else steps.shape[blocked])

@@ -116,7 +116,8 @@ def qlinear_global_average_pool(xp: XP, *inputs: Value, channels_last: int = 0) 
 
 
 def _concat_shape(y_scale: Info, y_zero: Info, *inputs: Info, axis: int) -> Info:
-    shape, axis = list(inputs[0].dims), normal_axis(axis, inputs[0].rank)
+    shape = list(inputs[0].dims)
+    axis = normal_axis(axis, inputs[0].rank)
     shape[axis] = sum(x.dims[axis] for x in inputs[::3])
     return y_zero.reshaped(shape)
 
@@ -160,8 +161,10 @@ def qgemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    a, b = a.transpose(1, 0) if transA else a, b.transpose(1, 0) if transB else b
-    sums, factor = plus(integer_matmul(xp, a, b, a_zero, b_zero), c).astype(FLOAT32), alpha * a_scale * b_scale
+    a = a.transpose(1, 0) if transA else a
+    b = b.transpose(1, 0) if transB else b
+    sums = plus(integer_matmul(xp, a, b, a_zero, b_zero), c).astype(FLOAT32)
+    factor = alpha * a_scale * b_scale
     if y_zero is None:
         return sums * factor
     return to_integers(xp, sums * (factor / y_scale), y_zero, y_zero.dtype)
@@ -224,7 +227,8 @@ def quantized_embed_layer_normalization(
     xp: XP, ids: Value, segments: Value, *inputs: Value, epsilon: float = 1e-12
 ) -> tuple[Value, ...]:
     """The inputs are three tables, a scale and a shift; the mask; their five scales; their five zero points."""
-    (words, *others), mask = inputs[:5], inputs[5]
+    words, *others = inputs[:5]
+    mask = inputs[5]
     used = xp.take(words, ids.reshape(ids.shape[0] * ids.shape[1]), axis=0)  # the whole table is too large to convert
     words, positions, segment_table, gamma, beta = [
         None if steps is None else dequantize_linear(xp, steps, scale, zero)

@@ -107,7 +107,12 @@ def label_encoder(xp: XP, x: Value, **attributes: Any) -> Value:
     keys = next((value for name, value in attributes.items() if name.startswith("keys_")), ())
     kinds = {"int64": (dtypes.INT64, -1), "float": (dtypes.FLOAT32, -0.0), "string": (dtypes.STRING, "_Unused")}
     if (values := attributes.get("values_tensor")) is not None:
-        kind = "string" if values.dtype == dtypes.STRING else "float" if dtypes.is_float(values.dtype) else "int64"
+        if values.dtype == dtypes.STRING:
+            kind = "string"
+        elif dtypes.is_float(values.dtype):
+            kind = "float"
+        else:
+            kind = "int64"
     else:
         kind = next((kind for kind in kinds if f"values_{kind}s" in attributes), "int64")
         values = np.array(attributes.get(f"values_{kind}s", ()), kinds[kind][0])

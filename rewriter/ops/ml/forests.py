@@ -12,8 +12,10 @@ from onnx_opt.rewriter.ir.dtypes import FLOAT32, FLOAT64, Array
 
 _MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER", "LEAF")
 _COMPARISONS = (np.less_equal, np.less, np.greater_equal, np.greater, np.equal, np.not_equal)
-_MEMBER, _LEAF = 6, 7
+_MEMBER = 6
+_LEAF = 7
 _PATHS_AT_ONCE = 2**18
+_EXTREMES: dict[str, np.ufunc] = {"MIN": np.fmin, "MAX": np.fmax}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +38,13 @@ class Forest:
 
     def scores(self, x: Array, count: int, aggregate: str) -> Array:
         """Each sample's value for each of `count` targets: 0 where no leaf votes."""
-        x, extreme = np.atleast_2d(x), aggregate in ("MIN", "MAX")
-        combine = np.add if not extreme else np.fmin if aggregate == "MIN" else np.fmax
+        x = np.atleast_2d(x)
+        extreme = aggregate in _EXTREMES
+        combine: np.ufunc = _EXTREMES.get(aggregate, np.add)
         votes = np.full((len(self.modes), count), np.nan if extreme else 0.0)
         combine.at(votes, (self.voters, self.targets), self.weights)
-        result, step = np.empty((len(x), count)), max(_PATHS_AT_ONCE // len(self.roots), 1)
+        result = np.empty((len(x), count))
+        step = max(_PATHS_AT_ONCE // len(self.roots), 1)
         for start in range(0, len(x), step):
             result[start : start + step] = combine.reduce(votes[self._leaves(x[start : start + step])], 1)
         return (
@@ -62,7 +66,8 @@ class Forest:
         raise ValueError("a tree has a cycle")
 
     def _holds(self, nodes: Array, values: Array) -> Array:
-        modes, splits = self.modes[nodes], self.splits[nodes]
+        modes = self.modes[nodes]
+        splits = self.splits[nodes]
         holds: Array = np.isnan(values) & self.missing_is_true[nodes]
         for mode in np.flatnonzero(np.bincount(modes)[:_MEMBER]):
             holds |= (modes == mode) & _COMPARISONS[mode](values, splits)
@@ -73,8 +78,10 @@ class Forest:
 
 def from_node_tables(tables: Mapping[str, Any]) -> Forest:
     """The encoding of TreeEnsembleRegressor and TreeEnsembleClassifier, which number nodes within their tree."""
-    trees, ids = np.array(tables["nodes_treeids"]), np.array(tables["nodes_nodeids"])
-    stride, vote = ids.max() + 1, "class" if "class_ids" in tables else "target"
+    trees = np.array(tables["nodes_treeids"])
+    ids = np.array(tables["nodes_nodeids"])
+    stride = ids.max() + 1
+    vote = "class" if "class_ids" in tables else "target"
     keys = trees * stride + ids
     order = np.argsort(keys)
 
@@ -104,7 +111,8 @@ def from_node_tables(tables: Mapping[str, Any]) -> Forest:
 
 def from_leaf_tables(tables: Mapping[str, Any]) -> Forest:
     """The encoding of TreeEnsemble, which lists leaves apart. They are numbered after the other nodes."""
-    modes, weights = tables["nodes_modes"], tables["leaf_weights"].astype(FLOAT64)
+    modes = tables["nodes_modes"]
+    weights = tables["leaf_weights"].astype(FLOAT64)
     listed = tables.get("membership_values", np.zeros(0))
     sets = np.split(listed, np.flatnonzero(np.isnan(listed)))
     if_true, if_false = (

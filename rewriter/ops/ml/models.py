@@ -85,7 +85,8 @@ def tree_ensemble_classifier(
     post_transform: str = "NONE",
     **tables: Any,
 ) -> tuple[Value, Value]:
-    forest, labels = from_node_tables(tables), labels_of(classlabels_int64s, classlabels_strings)
+    forest = from_node_tables(tables)
+    labels = labels_of(classlabels_int64s, classlabels_strings)
     scores = forest.scores(x, len(labels), "SUM") + forest.base
     if len(labels) == 2 and forest.targets.min() == forest.targets.max():
         scores = _both_classes(forest, scores[:, forest.targets[0]], post_transform)

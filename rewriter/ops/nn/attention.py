@@ -101,7 +101,8 @@ class Scoring:
 
     def _attend_in_pieces(self, q: Value, k: Value, v: Value) -> Value:
         batch, heads, queries, _ = q.shape
-        shared, rows = heads // k.shape[1], max(64, _SCORES // k.shape[2])
+        shared = heads // k.shape[1]
+        rows = max(64, _SCORES // k.shape[2])
         k, v = (np.broadcast_to(x, (batch, *x.shape[1:])) for x in (k, v))
         masks = [np.broadcast_to(mask, (batch, heads, queries, k.shape[2])) for mask in self.masks]
         y = np.empty((batch, queries, heads, v.shape[3]), q.dtype).transpose(0, 2, 1, 3)
@@ -167,14 +168,18 @@ def attention(
     """The softmax is taken in float32 or wider, whatever `softmax_precision` allows."""
     if (past_key is None) != (past_value is None) or not (past_key is None or lengths is None):
         raise ValueError("past_key and past_value go together, and not with nonpad_kv_seqlen")
-    merged, q = q.ndim == 3, split_heads(q, q_num_heads)
+    merged = q.ndim == 3
+    q = split_heads(q, q_num_heads)
     k = after_past(xp, past_key, split_heads(k, kv_num_heads))
     v = after_past(xp, past_value, split_heads(v, kv_num_heads))
-    queries, keys = q.shape[2], k.shape[2]
-    masks, offset = [], 0 if past_key is None else past_key.shape[2]
+    queries = q.shape[2]
+    keys = k.shape[2]
+    masks = []
+    offset = 0 if past_key is None else past_key.shape[2]
     if lengths is not None:
         lengths = lengths.reshape(q.shape[0], 1, 1, 1)
-        masks, offset = [xp.arange(keys) < lengths], lengths - queries
+        masks = [xp.arange(keys) < lengths]
+        offset = lengths - queries
     masks += visible_keys(xp, queries, keys, offset, left=left_window_size, right=0 if is_causal else right_window_size)
     masks = [functools.reduce(xp.logical_and, masks)] if masks else []
     if mask is not None:
@@ -201,9 +206,11 @@ def rotate(xp: XP, x: Value, cos: Value, sin: Value, *, interleaved: int) -> Val
     """Turn the leading pairs of each head by angles that broadcast against them."""
     half = cos.shape[-1]
     if interleaved:
-        real, imaginary = x[:, :, :, 0 : 2 * half : 2], x[:, :, :, 1 : 2 * half : 2]
+        real = x[:, :, :, 0 : 2 * half : 2]
+        imaginary = x[:, :, :, 1 : 2 * half : 2]
     else:
-        real, imaginary = x[:, :, :, :half], x[:, :, :, half : 2 * half]
+        real = x[:, :, :, :half]
+        imaginary = x[:, :, :, half : 2 * half]
     parts = [real * cos - imaginary * sin, real * sin + imaginary * cos]
     if interleaved:
         parts = [xp.stack(parts, axis=4).reshape(*x.shape[:3], 2 * half)]

@@ -26,10 +26,12 @@ def deform_conv(
     offset_group: int = 1,
     **window: Unpack[WindowAttributes],
 ) -> Value:
-    windows, batch = Windows.of(x.shape[2:], w.shape[2:], **window), x.shape[0]
+    windows = Windows.of(x.shape[2:], w.shape[2:], **window)
+    batch = x.shape[0]
     if tuple(offset.shape[2:]) != windows.output:
         raise ValueError(f"the offsets must have the output's sizes {windows.output}, not {offset.shape[2:]}")
-    taps, places = math.prod(windows.kernel), math.prod(offset.shape[2:])
+    taps = math.prod(windows.kernel)
+    places = math.prod(offset.shape[2:])
     shifts = offset.reshape(batch, offset_group, 1, taps, x.ndim - 2, places)
     points = [
         (shifts[:, :, :, :, axis] + xp.asarray(grid.astype(x.dtype))).reshape(batch, offset_group, 1, taps * places)
@@ -58,7 +60,8 @@ def _interpolate(xp: XP, planes: Value, sizes: tuple[int, ...], points: list[Val
     """Multilinear samples of flattened images, which are zero outside."""
     total = 0
     for corner in itertools.product((0, 1), repeat=len(sizes)):
-        index, weight = 0, 1
+        index = 0
+        weight = 1
         for point, step, size in zip(points, corner, sizes, strict=True):
             cell = xp.floor(point) + step
             inside = (cell >= 0) & (cell < size)

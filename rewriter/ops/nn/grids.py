@@ -104,7 +104,8 @@ def _taps(xp: XP, position: Value, mode: str) -> list[tuple[Value, Value]]:
     if mode == "nearest":
         return [(xp.rint(position).astype(dtypes.INT64), 1)]
     floor = xp.floor(position)
-    cell, past = floor.astype(dtypes.INT64), position - floor
+    cell = floor.astype(dtypes.INT64)
+    past = position - floor
     if mode in ("linear", "bilinear"):
         return [(cell, 1 - past), (cell + 1, past)]
     if mode not in ("cubic", "bicubic"):

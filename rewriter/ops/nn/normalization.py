@@ -93,7 +93,8 @@ def layer_normalization(
         inverse = 1 / xp.sqrt(variance + epsilon)
         return as_type(_affine(centered * inverse, scale, bias), x.dtype), mean, inverse
 
-    whole, stash = len(_trailing_axes(x, axis)), dtypes.from_onnx(stash_type)
+    whole = len(_trailing_axes(x, axis))
+    stash = dtypes.from_onnx(stash_type)
     if outputs == 1 and all(values is None or values.ndim <= whole for values in (scale, bias)):
         return blockwise(xp, lambda rows: formula(rows)[0], x, whole=whole)
     y, mean, inverse = formula(x)

@@ -14,7 +14,8 @@ from onnx_opt.rewriter.ops.registry import XP, Value, operator
 from onnx_opt.rewriter.ops.tensor.indices import below
 
 # Regions are sampled together until they give this many values: a cache's worth on the host, more on a GPU.
-_HOST_VALUES, _DEVICE_VALUES = 2**17, 2**25
+_HOST_VALUES = 2**17
+_DEVICE_VALUES = 2**25
 
 
 def _roi_align_shape(x: Info, rois: Info, _: Info, *, output_height: int = 1, output_width: int = 1, **__: Any) -> Info:
@@ -36,7 +37,8 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    (batch, channels, height, width), count = x.shape, images.shape[0]
+    batch, channels, height, width = x.shape
+    count = images.shape[0]
     if rois.shape != (count, 4) or (count and not batch * height * width):
         raise ValueError(f"regions {rois.shape} do not fit {count} batch indices and an input {x.shape}")
     images = below(xp, images, batch)
@@ -44,7 +46,8 @@ def roi_align(
         return xp.zeros((0, channels, output_height, output_width), x.dtype)
     centred = opset >= 16 and coordinate_transformation_mode == "half_pixel"
     corners = rois * spatial_scale - (0.5 if centred else 0.0)
-    starts, extents = corners[:, :2], corners[:, 2:] - corners[:, :2]
+    starts = corners[:, :2]
+    extents = corners[:, 2:] - corners[:, :2]
     extents = extents if centred else xp.maximum(extents, 1)
     if xp is np and mode != "max" and np.isfinite(x).all():  # a product would spread an infinity to other bins
         down = _Samples(np, starts[:, 1], extents[:, 1], output_height, height, sampling_ratio)
@@ -65,16 +68,19 @@ class _Samples:
     """Where regions are sampled along one axis. Each tap is a cell and a weight for each region and bin."""
 
     def __init__(self, xp: XP, starts: Value, extents: Value, bins: int, size: int, ratio: int) -> None:
-        starts, side = starts[:, None], extents[:, None] / bins
+        starts = starts[:, None]
+        side = extents[:, None] / bins
         counts = xp.full(side.shape, ratio, side.dtype) if ratio > 0 else xp.ceil(side)
-        self.counts, self.taps = xp.maximum(counts, 1), []
+        self.counts = xp.maximum(counts, 1)
+        self.taps = []
         for sample in range(ratio if ratio > 0 else int(self.counts.max())):
             # A region with fewer samples repeats its last, which neither a sum (by `fresh`) nor a maximum notices.
             offset = (xp.minimum(self.counts - 1, sample) + 0.5) * side / self.counts
             position = starts + xp.arange(bins, dtype=side.dtype) * side + offset
             inside = ((position >= -1) & (position <= size) & (counts > 0)).astype(side.dtype)
             position = xp.clip(position, 0, size - 1)
-            floor, fresh = xp.floor(position), (counts > sample).astype(side.dtype)
+            floor = xp.floor(position)
+            fresh = (counts > sample).astype(side.dtype)
             for cell, weight in ((floor, 1 - (position - floor)), (floor + 1, position - floor)):
                 self.taps.append((xp.clip(cell.astype(dtypes.INT64), 0, size - 1), weight * inside, fresh))
 
@@ -92,9 +98,11 @@ def _average_by_products(x: Value, images: Value, down: Value, across: Value) ->
     planes = np.ascontiguousarray(np.moveaxis(x, 1, -1))
     result = np.zeros((len(images), down.shape[1], across.shape[1], x.shape[1]), x.dtype)
     for pooled, image, rows, columns in zip(result, images, down, across, strict=True):
-        ys, xs = np.flatnonzero(rows.any(0)), np.flatnonzero(columns.any(0))
+        ys = np.flatnonzero(rows.any(0))
+        xs = np.flatnonzero(columns.any(0))
         if ys.size and xs.size:
-            high, wide = slice(ys[0], ys[-1] + 1), slice(xs[0], xs[-1] + 1)
+            high = slice(ys[0], ys[-1] + 1)
+            wide = slice(xs[0], xs[-1] + 1)
             crop = planes[image, high, wide]
             strips = rows[:, high] @ crop.reshape(len(crop), -1)
             pooled[...] = columns[:, wide] @ strips.reshape(len(rows), *crop.shape[1:])
@@ -106,10 +114,16 @@ def _pool(xp: XP, pixels: Value, first_rows: Value, width: int, down: _Samples, 
     result = None
     for (row, row_weight, row_fresh), (column, weight, fresh) in itertools.product(down.taps, across.taps):
         if mode != "max":
-            row_weight, weight = row_weight * row_fresh / down.counts, weight * fresh / across.counts
+            row_weight = row_weight * row_fresh / down.counts
+            weight = weight * fresh / across.counts
         cells = ((first_rows + row) * width)[:, :, None] + column[:, None, :]
         term = xp.take(pixels, cells, axis=0) * (row_weight[:, :, None] * weight[:, None, :])[..., None]
-        result = term if result is None else xp.maximum(result, term) if mode == "max" else result + term
+        if result is None:
+            result = term
+        elif mode == "max":
+            result = xp.maximum(result, term)
+        else:
+            result = result + term
     return result
 
 
@@ -125,7 +139,8 @@ def max_roi_pool(xp: XP, x: Value, rois: Value, *, pooled_shape: Sequence[int], 
     for pooled, image, (left, top, right, bottom) in zip(result, rois[:, 0].astype(int), corners, strict=True):
         if not 0 <= image < len(x):
             raise IndexError(f"the batch index {image} is out of range for {len(x)} images")
-        rows, columns = _bins(top, bottom, pooled_shape[0]), _bins(left, right, pooled_shape[1])
+        rows = _bins(top, bottom, pooled_shape[0])
+        columns = _bins(left, right, pooled_shape[1])
         for (i, down), (j, across) in itertools.product(enumerate(rows), enumerate(columns)):
             if (cells := x[image, :, down, across]).size:
                 pooled[:, i, j] = cells.max((1, 2))

@@ -51,7 +51,8 @@ class Resizing:
         axes = normal_axes(attributes.pop("axes", range(x.rank)), x.rank)
         if len(set(axes)) < len(axes):
             raise ValueError("an axis is named twice")
-        policy, old = attributes.pop("keep_aspect_ratio_policy", "stretch"), [x.dims[axis] for axis in axes]
+        policy = attributes.pop("keep_aspect_ratio_policy", "stretch")
+        old = [x.dims[axis] for axis in axes]
         if scales is not None and sizes is None:
             new, ratios, disputed = _by_scales(old, scales.array)
         elif sizes is not None and (scales is None or not dims.is_static(scales.shape)):
@@ -78,7 +79,8 @@ class Resizing:
         """The axes that may change, in the order that keeps intermediate results smallest and copies longest."""
         found = []
         for (axis, scale), crop in zip(self.scales.items(), self._crops(), strict=True):
-            old, new = self.x.dims[axis], self.shape[axis]
+            old = self.x.dims[axis]
+            new = self.shape[axis]
             if scale == 1 and crop == WHOLE_AXIS:
                 continue
             if scale is None or not isinstance(old, int) or not isinstance(new, int):
@@ -92,7 +94,8 @@ class Resizing:
 
     def dispute(self) -> str | None:
         """Why ONNX Runtime's result is not the specification's, or None if they agree."""
-        sampling, stretches = self.sampling, self.stretches()
+        sampling = self.sampling
+        stretches = self.stretches()
         if self.rounds_size_differently:
             return "the output's size depends on rounding"
         if stretches and sampling.mode != "nearest" and not dtypes.is_float(self.x.dtype):
@@ -138,7 +141,8 @@ def _by_sizes(old: Sequence[Dim], sizes: list[Dim], policy: str) -> tuple[list[D
         return sizes, ratios, False
     if policy not in _POLICIES:
         raise UnsupportedError(f"Resize has no aspect ratio policy {policy!r}; export the model with a standard one")
-    known, lengths = [r for r in ratios if r is not None], [length for length in old if isinstance(length, int)]
+    known = [r for r in ratios if r is not None]
+    lengths = [length for length in old if isinstance(length, int)]
     if len(known) < len(old) or len(lengths) < len(old):
         return [dims.unknown() for _ in old], [None] * len(old), False
     ratio = _POLICIES[policy](known)

@@ -78,14 +78,16 @@ class Sampling:
         """The table with weights of `dtype`, or None if the axis stays as it is."""
         exact = self._exact_positions(stretch)
         if self.mode == "nearest" or not stretch.new:
-            indices, weights = self._nearest(exact, stretch), None
+            indices = self._nearest(exact, stretch)
+            weights = None
         else:
             # Other runtimes place float32 samples in float32, which shows on axes of a few hundred cells.
             positions = exact if dtype == FLOAT64 else self._float32_positions(stretch)
             if self.antialias:
                 positions = (positions + 0.5).astype(FLOAT64) - 0.5  # they round the cell's centre once more
             indices, weights = self._filter(positions.astype(FLOAT64), stretch)
-        outside, trailing = self._outside(exact, stretch), (1,) * (rank - 1 - stretch.axis)
+        outside = self._outside(exact, stretch)
+        trailing = (1,) * (rank - 1 - stretch.axis)
         if weights is None and not outside.any() and np.array_equal(indices, np.arange(stretch.old)):
             return None
         return Table(
@@ -99,7 +101,8 @@ class Sampling:
         """Whether positions computed in float32 select other cells than exact ones do."""
         if not stretch.new:
             return False
-        exact, rounded = self._exact_positions(stretch), self._float32_positions(stretch)
+        exact = self._exact_positions(stretch)
+        rounded = self._float32_positions(stretch)
         if not np.array_equal(self._outside(exact, stretch), self._outside(rounded, stretch)):
             return True
         if self.mode != "nearest":
@@ -111,8 +114,10 @@ class Sampling:
 
     def _exact_positions(self, stretch: Stretch) -> Array:
         """Where the output cells lie in the input. With a single division, whole and half positions are exact."""
-        mode, last = self.coordinate_transformation_mode, stretch.old - 1
-        cells, (start, end) = np.arange(stretch.new, dtype=FLOAT64), stretch.crop
+        mode = self.coordinate_transformation_mode
+        last = stretch.old - 1
+        cells = np.arange(stretch.new, dtype=FLOAT64)
+        start, end = stretch.crop
         if stretch.new == 1 and mode in (CROP, "align_corners", "pytorch_half_pixel"):
             return np.array([(start + end) * last / 2 if mode == CROP else 0.0])
         if mode in (CROP, "align_corners"):
@@ -127,7 +132,8 @@ class Sampling:
 
     def _float32_positions(self, stretch: Stretch) -> Array:
         """The specification's formulas, step by step in float32."""
-        mode, cells = self.coordinate_transformation_mode, np.arange(stretch.new, dtype=FLOAT32)
+        mode = self.coordinate_transformation_mode
+        cells = np.arange(stretch.new, dtype=FLOAT32)
         old, new, scale, start, end = np.array([stretch.old, stretch.new, stretch.scale, *stretch.crop], FLOAT32)
         positions: Array
         if stretch.new == 1 and mode in (CROP, "align_corners", "pytorch_half_pixel"):
@@ -173,7 +179,8 @@ class Sampling:
         if self.mode == "linear":
             return np.where(distances < 1, 1 - distances, 0)
         # Keys' cubic, factored so that it is exactly zero at distances 1 and 2.
-        a, d = self.cubic_coeff_a, np.minimum(distances, 2)
+        a = self.cubic_coeff_a
+        d = np.minimum(distances, 2)
         weights: Array = (d - 1) * np.where(d <= 1, (a + 2) * d * d - d - 1, a * (d - 2) ** 2)
         return weights
 

@@ -32,7 +32,9 @@ def along_rows(function: Callable[[XP, Value, int], Value], xp: XP, x: Value, ax
     """Apply `function` to what the opset calls a row: before 13, that is `axis` and every later one together."""
     if 0 in x.shape:
         return x
-    axis = normal_axis((1 if opset < 13 else -1) if axis is None else axis, x.ndim)
+    if axis is None:
+        axis = 1 if opset < 13 else -1
+    axis = normal_axis(axis, x.ndim)
     if opset >= 13 or axis == x.ndim - 1:
         return function(xp, x, axis)
     return function(xp, x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])), axis).reshape(x.shape)

@@ -98,7 +98,8 @@ def _geometry(boxes: Array, *, centered: bool) -> Array:
     """Rows: two lows, two highs and the area. The last column is a box of NaN, which overlaps nothing."""
     columns = np.full((4, len(boxes) + 1), np.nan, boxes.dtype)
     columns[:, :-1] = boxes.T
-    first, second = columns[:2], columns[2:]
+    first = columns[:2]
+    second = columns[2:]
     if centered:
         return np.concatenate([first - second / 2, first + second / 2, second[:1] * second[1:]])
     sides = np.abs(second - first)

@@ -39,7 +39,8 @@ def transposed_windows(
         if wanted:
             axes.append((*split_padding(dims.maximum(0, whole - wanted[axis]), auto_pad), wanted[axis]))
             continue
-        before, after = layout.before[axis], layout.after[axis]
+        before = layout.before[axis]
+        after = layout.after[axis]
         if auto_pad.startswith("SAME"):
             before, after = split_padding(dims.maximum(0, whole - size * layout.strides[axis]), auto_pad)
         axes.append((before, after, whole - before - after))

@@ -115,7 +115,8 @@ class Windows:
 
     def axis_taps(self, axis: int) -> list[slice]:
         """For each cell of the kernel along one spatial axis, the padded cells that it meets."""
-        stride, dilation = self.strides[axis], self.dilations[axis]
+        stride = self.strides[axis]
+        dilation = self.dilations[axis]
         reach = cast(int, self.output[axis]) * stride - stride + 1
         return [slice(start, start + max(reach, 0), stride) for start in range(0, self.spans[axis], dilation)]
 

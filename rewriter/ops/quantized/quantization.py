@@ -16,13 +16,16 @@ def spread(xp: XP, values: Value, shape: tuple[int, ...], axis: int, block_size:
     if math.prod(values.shape) == 1:
         return values.reshape(())
     axis = normal_axis(axis, len(shape)) if len(shape) != 1 else 0
-    size, leading, trailing = shape[axis], shape[:axis], shape[axis + 1 :]
+    size = shape[axis]
+    leading = shape[:axis]
+    trailing = shape[axis + 1 :]
     expected = (*leading, dims.ceil_div(size, block_size), *trailing) if block_size else (size,)
     if tuple(values.shape) != expected:
         raise ValueError(f"scales and zero points must have shape {expected}, not {values.shape}")
     if not block_size:
         return values.reshape(size, *(1,) * len(trailing))
-    blocks, block_size = values.shape[axis], min(block_size, size)
+    blocks = values.shape[axis]
+    block_size = min(block_size, size)
     repeated = xp.broadcast_to(xp.expand_dims(values, axis + 1), (*leading, blocks, block_size, *trailing))
     return repeated.reshape(*leading, blocks * block_size, *trailing)[(slice(None),) * axis + (slice(size),)]
 
@@ -31,7 +34,8 @@ def to_integers(xp: XP, steps: Value, zero: Value, dtype: DType) -> Value:
     """Round to the nearest even, add the zero point and saturate."""
     if dtype in (INT8, UINT8) and (fused := getattr(xp, "to_bytes", None)):
         return fused(steps, zero, dtype)
-    limits, rounded = dtypes.limits(dtype), xp.rint(steps)
+    limits = dtypes.limits(dtype)
+    rounded = xp.rint(steps)
     if limits.bits > 16:
         rounded = rounded.astype(dtypes.FLOAT64)
     if zero is not None:
@@ -60,7 +64,12 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Value:
-    dtype = zero.dtype if zero is not None else dtypes.from_onnx(output_dtype) if output_dtype else UINT8
+    if zero is not None:
+        dtype = zero.dtype
+    elif output_dtype:
+        dtype = dtypes.from_onnx(output_dtype)
+    else:
+        dtype = UINT8
     if precision:
         division = dtypes.from_onnx(precision)
     else:
@@ -101,7 +110,8 @@ def _dynamic_shape(x: Info) -> tuple[Info, Info, Info]:
 def dynamic_quantize_linear(xp: XP, x: Value) -> tuple[Value, Value, Value]:
     x = widened(x)
     sample = xp.zeros((1,), dtype=x.dtype) if 0 in x.shape else x
-    low, high = xp.minimum(xp.min(sample), 0), xp.maximum(xp.max(sample), 0)
+    low = xp.minimum(xp.min(sample), 0)
+    high = xp.maximum(xp.max(sample), 0)
     scale = xp.where(high == low, 1, (high - low) / 255)
     zero = to_integers(xp, -low / scale, None, UINT8)
     return blockwise(xp, lambda part: to_integers(xp, part / scale, zero, UINT8), x), scale, zero

@@ -54,7 +54,8 @@ def _gather_nd_shape(data: Info, indices: Info, *, batch_dims: int = 0) -> Info:
 
 @operator("GatherND", shape=_gather_nd_shape)
 def gather_nd(xp: XP, data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    indexed, batch = batch_dims + indices.shape[-1], data.shape[:batch_dims]
+    indexed = batch_dims + indices.shape[-1]
+    batch = data.shape[:batch_dims]
     if indexed > len(data.shape) or indices.shape[:batch_dims] != batch:
         raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {data.shape}")
     rows = xp.arange(math.prod(batch)).reshape((*batch, *[1] * (len(indices.shape) - batch_dims)))

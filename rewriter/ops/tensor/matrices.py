@@ -24,7 +24,8 @@ def _counts_from_the_back(indices: Info, *_: Info, opset: int, axis: int = -1) -
 
 @operator("OneHot", shape=_one_hot_shape, host=["depth"], foldable=_counts_from_the_back)
 def one_hot(xp: XP, indices: Value, depth: Value, values: Value, *, opset: int, axis: int = -1) -> Value:
-    size, axis = int(depth.item()), normal_axis(axis, indices.ndim + 1)
+    size = int(depth.item())
+    axis = normal_axis(axis, indices.ndim + 1)
     if size < 0 or values.shape != (2,):
         raise ValueError(f"it needs a depth of 0 or more and two values, not {size} and {values.shape}")
     indices = xp.expand_dims(indices.astype(dtypes.INT64), axis)
@@ -55,7 +56,8 @@ def reverse_sequence(xp: XP, x: Value, lengths: Value, *, batch_axis: int = 1, t
     if {batch_axis, time_axis} != {0, 1} or lengths.shape != (x.shape[batch_axis],):
         raise ValueError(f"lengths {lengths.shape} do not fit axis {batch_axis} of {x.shape}")
     steps = x.shape[time_axis]
-    time, ends = xp.arange(steps, dtype=dtypes.INT64)[:, None], below(xp, lengths, steps + 1)
+    time = xp.arange(steps, dtype=dtypes.INT64)[:, None]
+    ends = below(xp, lengths, steps + 1)
     sources = xp.where(time < ends, ends - 1 - time, time)
     sources = xp.swapaxes(sources, 0, time_axis).reshape(*x.shape[:2], *[1] * (x.ndim - 2))
     return xp.take_along_axis(x, xp.broadcast_to(sources, x.shape), time_axis)

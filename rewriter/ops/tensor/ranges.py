@@ -16,7 +16,9 @@ _LONGEST_FLOAT_RANGE = 1 << 24
 
 
 def _length(start: Array, limit: Array, delta: Array) -> int:
-    first, end, step = start.item(), limit.item(), delta.item()
+    first = start.item()
+    end = limit.item()
+    step = delta.item()
     if step == 0:
         raise ValueError("the step is zero")
     if dtypes.is_integer(start.dtype):
@@ -37,7 +39,9 @@ def _range_shape(start: Info, limit: Info, delta: Info, **_: object) -> Info:
     dtype = start.dtype
     if start.value is None or limit.value is None or not delta.is_constant or not dtypes.is_integer(dtype):
         return Info.of_rank(dtype, 1)
-    (first,), (end,), step = start.elements, limit.elements, int(delta.array.item())
+    (first,) = start.elements
+    (end,) = limit.elements
+    step = int(delta.array.item())
     if step == 0:
         raise ValueError("the step is zero")
     length = dims.maximum(dims.ceil_div(end - first if step > 0 else first - end, abs(step)), 0)

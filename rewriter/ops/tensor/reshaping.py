@@ -101,7 +101,8 @@ def squeeze(xp: XP, x: Value, axes: Value = ()) -> Value:
 
 def _unsqueezed(shape: Shape, axes: Sequence[int]) -> Shape:
     rank = len(shape) + len(axes)
-    added, kept = set(normal_axes(axes, rank)), iter(shape)
+    added = set(normal_axes(axes, rank))
+    kept = iter(shape)
     if len(added) < len(axes):
         raise ValueError(f"the axes {list(axes)} repeat")
     return tuple(1 if axis in added else next(kept) for axis in range(rank))
@@ -198,7 +199,8 @@ def _space_to_depth_shape(x: Info, *, blocksize: int, mode: str = "DCR") -> Info
 @operator("SpaceToDepth", shape=_space_to_depth_shape)
 def space_to_depth(xp: XP, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = x.shape
-    rows, columns = _whole(height, blocksize), _whole(width, blocksize)
+    rows = _whole(height, blocksize)
+    columns = _whole(width, blocksize)
     blocks = x.reshape((batch, channels, rows, blocksize, columns, blocksize))
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     return blocks.transpose(order).reshape((batch, channels * blocksize**2, rows, columns))

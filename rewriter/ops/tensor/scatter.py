@@ -54,7 +54,9 @@ def tensor_scatter(
     xp: XP, cache: Value, update: Value, starts: Value = None, *, axis: int = -2, mode: str = "linear"
 ) -> Value:
     axis = normal_axis(axis, cache.ndim)
-    batch, capacity, length = cache.shape[0], cache.shape[axis], update.shape[axis]
+    batch = cache.shape[0]
+    capacity = cache.shape[axis]
+    length = update.shape[axis]
     if not axis or length > capacity or update.shape != (*cache.shape[:axis], length, *cache.shape[axis + 1 :]):
         raise ValueError(f"an update {update.shape} does not fit a cache {cache.shape} along axis {axis}")
     starts = xp.zeros(batch, dtypes.INT64) if starts is None else starts.reshape(batch)
@@ -63,7 +65,8 @@ def tensor_scatter(
     if mode != "circular":
         starts = below(xp, starts, capacity - length + 1)
     if xp is np:
-        result, slots = cache.copy(), (starts[:, None] + np.arange(length)) % capacity
+        result = cache.copy()
+        slots = (starts[:, None] + np.arange(length)) % capacity
         np.moveaxis(result, axis, 1)[np.arange(batch)[:, None], slots] = np.moveaxis(update, axis, 1)
         return result
     offsets = xp.arange(capacity, dtype=dtypes.INT64) - starts[:, None]
@@ -135,7 +138,9 @@ def _scatter_mean(xp: XP, table: Value, rows: Value, updates: Value) -> Value:
         return (total / counts).astype(table.dtype)
     # Quotients and remainders are summed apart, so that no sum of 64-bit integers overflows.
     wide = table.dtype if table.dtype.itemsize == 8 else dtypes.INT64
-    first, others, counts = table.astype(wide), updates.astype(wide), counts.astype(wide)
+    first = table.astype(wide)
+    others = updates.astype(wide)
+    counts = counts.astype(wide)
     quotients = _scatter_rows(xp, first // counts, rows, others // counts[rows], "add")
     remainders = _scatter_rows(xp, first % counts, rows, others % counts[rows], "add")
     return (quotients + remainders // counts).astype(table.dtype)
@@ -144,11 +149,14 @@ def _scatter_mean(xp: XP, table: Value, rows: Value, updates: Value) -> Value:
 def _scatter_by_sorting(xp: XP, table: Value, rows: Value, updates: Value, combine: Value) -> Value:
     """For what a GPU has no atomic: sort by row, reduce each run by doubling, and write each run's last entry."""
     order = xp.argsort(rows)
-    rows, updates, span = rows[order], updates[order], 1
+    rows = rows[order]
+    updates = updates[order]
+    span = 1
     while span < len(rows):
         same = (rows[span:] == rows[:-span]).reshape(-1, *[1] * (table.ndim - 1))
         merged = xp.where(same, combine(updates[:-span], updates[span:]), updates[span:])
-        updates, span = xp.concatenate([updates[:span], merged]), 2 * span
+        updates = xp.concatenate([updates[:span], merged])
+        span = 2 * span
     is_last = xp.concatenate([rows[1:] != rows[:-1], xp.ones(1, dtypes.BOOL)])
     result = xp.concatenate([table, table[:1]])  # the spare row takes the other entries
     result[xp.where(is_last, rows, len(table))] = combine(table[rows], updates)

@@ -34,7 +34,13 @@ def non_zero(xp: XP, x: Value) -> Value:
 
 
 def _top_k_shape(x: Info, k: Info | int, *, axis: int = -1, **_: Any) -> list[Info]:
-    count = k if isinstance(k, int) else dims.unknown() if k.value is None else k.elements[0]
+    count: dims.Dim
+    if isinstance(k, int):
+        count = k
+    elif k.value is None:
+        count = dims.unknown()
+    else:
+        count = k.elements[0]
     shape = None if x.shape is None else _with_size(x, axis, count)
     return [Info(x.dtype, shape), Info(dtypes.INT64, shape)]
 
@@ -46,7 +52,8 @@ def _is_sorted(*_: Info, sorted: int = 1, **__: Any) -> bool:
 @operator("TopK", shape=_top_k_shape, host=["k"], widen=True, foldable=_is_sorted)
 def top_k(xp: XP, x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
     """Of equal elements, the one with the lower index comes first. NaN is the largest value."""
-    rows, count = xp.moveaxis(x, axis, -1), int(np.asarray(k).item())
+    rows = xp.moveaxis(x, axis, -1)
+    count = int(np.asarray(k).item())
     size = rows.shape[-1]
     if not 0 <= count <= size:
         raise ValueError(f"k is {count}, but the axis has {size} elements")
@@ -104,7 +111,9 @@ def unique(xp: XP, x: Value, *, axis: int | None = None, sorted: int = 1) -> tup
     _, first, inverse, counts = np.unique(codes, return_index=True, return_inverse=True, return_counts=True, axis=0)
     if not sorted:
         order = np.argsort(first)
-        first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]
+        first = first[order]
+        inverse = np.argsort(order)[inverse]
+        counts = counts[order]
     return np.take(x, first, axis), *(y.reshape(-1).astype(dtypes.INT64) for y in (first, inverse, counts))
 
 

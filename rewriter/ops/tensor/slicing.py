@@ -51,7 +51,8 @@ def slice_span(size: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim] | 
     if step == 0:
         raise ValueError("a step is zero")
     high = size if step > 0 else size - 1
-    first, stop = _position(start, size, 0, high), _position(end, size, 0 if step > 0 else -1, high)
+    first = _position(start, size, 0, high)
+    stop = _position(end, size, 0 if step > 0 else -1, high)
     if first is None or stop is None:
         return None
     length = stop - first if step > 0 else first - stop
@@ -80,7 +81,8 @@ def _slice_is_agreed(x: Info, starts: Ints, ends: Ints, axes: Ints | None = None
 
 
 def _slice_shape(x: Info, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Info | None = None) -> Info:
-    cuts, shape = slice_cuts(x.rank, starts, ends, axes, steps), list(x.dims)
+    cuts = slice_cuts(x.rank, starts, ends, axes, steps)
+    shape = list(x.dims)
     value = x.value
     for axis, (start, end, step) in cuts.items():
         span = None
@@ -105,7 +107,8 @@ def _python_slice(size: int, start: Dim, end: Dim, step: Dim) -> slice:
 
 @operator("Slice", shape=_slice_shape, host=["starts", "ends", "axes", "steps"], foldable=_slice_is_agreed)
 def slice_(xp: XP, x: Value, starts: Value, ends: Value, axes: Value = None, steps: Value = None) -> Value:
-    rank, chosen = len(x.shape), None if axes is None else _list(axes)
+    rank = len(x.shape)
+    chosen = None if axes is None else _list(axes)
     cuts = slice_cuts(rank, _list(starts), _list(ends), chosen, None if steps is None else Info.of(steps))
     index = tuple(_python_slice(x.shape[axis], *cuts[axis]) if axis in cuts else slice(None) for axis in range(rank))
     return x[index] if cuts else x
@@ -213,7 +216,8 @@ def pad(
         return x
     if mode == "constant":
         fill = "" if x.dtype == STRING else np.array(value).astype(x.dtype)[()]
-        added, given = np.maximum(widths, 0).tolist(), constant_value is not None and constant_value.size
+        added = np.maximum(widths, 0).tolist()
+        given = constant_value is not None and constant_value.size
         if given and isinstance(constant_value, np.ndarray):
             fill = constant_value.ravel()[0]
         elif given:  # only the device knows it
