@@ -31,6 +31,7 @@ from onnx_opt.rewriter.ir.dtypes import Array
 from onnx_opt.sessions.session import Session
 
 _DEFAULT_LENGTH = 4096
+_WHOLE_TENSOR_SCALES = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul")
 # The GPU runs this many steps before the host looks for a stop token or shows text. More would be wasted at the end.
 _STEPS_BETWEEN_LOOKS = 8
 
@@ -76,7 +77,7 @@ class Generator:
             text=self._text,
             vocabulary=vocabulary_size(graph, signature.tokens),
             max_length=self._decoder.max_length,
-            takes_batches=token_shape(graph, signature)[0] != 1,
+            takes_batches=token_shape(graph, signature)[0] != 1 and not _mixes_rows(export),
             encoder=encoder,
             start_token=export.settings.start_token,
         )
@@ -186,6 +187,12 @@ def _check_device(device: str, precision: str | None) -> None:
     """A Session refuses a wrong name or a missing GPU. This one does so before a large model is read."""
     model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 18]> g (float x) => (float y) {y = Neg(x)}')
     Session(model, device=device, precision=precision)
+
+
+def _mixes_rows(export: Export) -> bool:
+    """One scale for a whole tensor would make a text depend on the others of its batch, and on their padding."""
+    models = filter(None, (export.decoder, export.encoder))
+    return any(node.op in _WHOLE_TENSOR_SCALES for model in models for node in model.graph.walk())
 
 
 def _open_decoder(export: Export, device: str, precision: str | None, max_length: int) -> Decoder:

@@ -1,6 +1,7 @@
 """The proof, where it holds and where it must not, and the graph that it allows."""
 
 import functools
+import os
 
 import numpy as np
 import onnx
@@ -93,6 +94,12 @@ PROVEN = {
         None,
         False,
     ),
+    "one scale for all rows": (
+        "x",
+        "codes, scale, offset = DynamicQuantizeLinear(embedded)  x = DequantizeLinear(codes, scale, offset)",
+        None,
+        False,
+    ),
     "last logits only": ("head", "z = Slice(y, last, end, second)  logits = MatMul(z, head)", None, False),
 }
 # The part that differs, its text, and the reason that is given.
@@ -147,6 +154,39 @@ def test_any_other_decoder_is_right_and_said_to_be_slow(name, tmp_path):
     *change, reason = UNPROVEN[name]
     with pytest.warns(UserWarning, match=f"will be slow, because .*{reason}"):
         assert_generates(decoder(*change), tmp_path)
+
+
+def test_a_recurrent_state_starts_at_zero():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 18]>
+        g (int64[b,n] input_ids, float[b,1,4] past_counts) => (float[b,1,4] logits, float[b,1,4] present_counts)
+        <int64[1] axis = {1}, int64 depth = {4}, float[2] values = {0, 1}> {
+            marks = OneHot(input_ids, depth, values)  new = ReduceSum(marks, axis)
+            present_counts = Add(past_counts, new)  logits = Neg(present_counts)
+        }""")
+    with pytest.warns(UserWarning, match="will be slow"):
+        completions = Generator(model).generate([[0, 0, 1], [3]], max_new_tokens=5)
+    assert [each.tokens for each in completions] == [[2, 3, 1, 2, 3], [0, 1, 2, 0, 1]]
+
+
+def random_condition(rng):
+    """Text that computes `seen` from comparisons of positions and sizes. A token always sees itself."""
+    lines = ["i = Sub(q, P)", "own = Equal(j, q)"]
+    for name in "ab":
+        x, y = rng.choice(["q", "j", "d", "q", "j", "d", "i", "P", "L", "T"], 2)
+        offset = rng.choice(["one", "two", "three"])
+        lines.append(f"{name}_term = {rng.choice(['Add', 'Sub', 'Div', 'Mod', 'Min', 'Max'])}({x}, {offset})")
+        other = y if rng.random() < 0.6 else rng.choice(["zero", "one", "three"])
+        lines.append(f"{name} = {rng.choice(['Less', 'Greater', 'Equal', 'LessOrEqual'])}({name}_term, {other})")
+    lines.append(f"both = {rng.choice(['And', 'Or', 'Xor'])}(a, b)")
+    lines.append("earlier = And(both, causal)" if rng.random() < 0.8 else "earlier = Identity(both)")
+    return "  ".join([*lines, "seen = Or(earlier, own)"])
+
+
+@pytest.mark.filterwarnings("ignore:generation will be slow")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_ROUNDS", 1000)) // 80))
+def test_random_masks_give_the_same_text_proven_or_not(seed, tmp_path):
+    assert_generates(decoder("seen", random_condition(np.random.default_rng(seed))), tmp_path)
 
 
 def test_grouped_attention_with_other_lengths_is_not_proven():
