@@ -263,7 +263,9 @@ def group_query_attention(
     past = lengths * 0 if is_prompt else lengths - queries
     if do_rotary:
         if positions is None or is_prompt:
-            positions = past.reshape(batch, 1) + xp.arange(queries)
+            # In a first prompt, the first element is the position of every sequence's first token.
+            first = 0 if positions is None else positions.reshape(-1)[:1]
+            positions = past.reshape(batch, 1) + xp.arange(queries) + first
         cos, sin = (xp.expand_dims(widened(xp.take(table, positions, axis=0)), 1) for table in (cos, sin))
         q, k = (as_type(rotate(xp, widened(x), cos, sin, interleaved=rotary_interleaved), x.dtype) for x in (q, k))
     k, v = _appended(xp, past_key, k, past, keys), _appended(xp, past_value, v, past, keys)

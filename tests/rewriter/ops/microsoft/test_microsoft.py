@@ -176,6 +176,16 @@ def test_group_query_attention(queries, stored, last, attributes):
         agree("GroupQueryAttention", *inputs, *others, outputs=3, num_heads=4, kv_num_heads=2, **attributes)
 
 
+@pytest.mark.parametrize(("stored", "positions"), [(0, [[5, 6, 7, 8], [2, 3, 4, 5]]), (5, [[7], [3]])])
+def test_group_query_attention_with_position_ids(stored, positions):
+    queries = len(positions[0])
+    new = [sample(2, queries, size, seed=seed) for seed, size in enumerate([64, 32, 32])]
+    past = [sample(2, 2, stored, 16, seed=seed) for seed in (0, 1)]
+    lengths = np.int32([stored + queries - 1] * 2), np.array(stored + queries, "int32")
+    rotation = sample(12, 8), sample(12, 8, seed=1), np.int64(positions)
+    agree("GroupQueryAttention", *new, *past, *lengths, *rotation, outputs=3, num_heads=4, kv_num_heads=2, do_rotary=1)
+
+
 def test_a_missing_feature_is_named():
     with pytest.raises(OnnxOptError, match="do_rotary"):
         compute("com.microsoft.Attention", X, sample(16, 24), num_heads=2, do_rotary=1)
