@@ -1,6 +1,7 @@
 """Rewrite, quantize and run ONNX models."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
     from onnx_opt.sessions.custom_operators import register_operator as register_operator
     from onnx_opt.sessions.session import Session as Session
     from onnx_opt.verification import verify as verify
+
+# Where git makes no symbolic links, the links to the three folders beside this one are plain files.
+if os.path.isfile(os.path.join(__path__[0], "rewriter")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 # Imported on first use, so that `onnx-opt --help` does not wait for NumPy and onnx.
 _HOMES = {

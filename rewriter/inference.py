@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -22,6 +23,10 @@ from onnx_opt.rewriter.ops.registry import without_trailing_gaps
 
 # What an operator raises for arguments that it cannot take. A branch that never runs may hold such a node.
 BAD_ARGUMENTS = (ValueError, IndexError, TypeError, ArithmeticError, OnnxOptError)
+# Attributes that set the size of what an operator builds on the way, along each spatial axis.
+_EXTENTS = ("pads", "strides", "dilations", "kernel_shape", "size", "sampling_ratio")
+_MOST_HIDDEN_WORK = 2**16
+_MOST_EINSUM_TERMS = 2**24
 
 
 def infer_graph(graph: Graph) -> None:
@@ -101,14 +106,29 @@ def shape_rule_infos(node: Node, operator: Operator | None, inputs: Sequence[Inf
 
 
 def is_foldable(node: Node, operator: Operator, inputs: Sequence[Info | None]) -> bool:
-    """Whether every runtime gives the result that `compute` gives, on every run."""
-    if operator.random or operator.unknown_attributes(node) or any(node.subgraphs()):
+    """Whether every runtime gives the result that `compute` gives, on every run, and computing it is affordable."""
+    if operator.random or operator.unknown_attributes(node) or any(node.subgraphs()) or _hides_work(node, inputs):
         return False
     try:
         check = operator.foldable
         return check is None or check(*without_trailing_gaps(inputs), **operator.arguments(node, check))
     except NotKnownError:
         return False
+
+
+def _hides_work(node: Node, inputs: Sequence[Info | None]) -> bool:
+    """Whether the node may take far more memory or time than the sizes of its inputs and results suggest."""
+    if node.op == "Einsum" and len(inputs) > 2:
+        sizes = [dims.volume(info.shape or ()) if info else 1 for info in inputs]
+        return not dims.at_most(dims.volume(sizes), _MOST_EINSUM_TERMS)
+    extents = [node.attrs[name] for name in _EXTENTS if name in node.attrs]
+    if node.op == "Pad" and len(inputs) > 1 and (pads := inputs[1]) and pads.is_constant:
+        extents.append(np.minimum(pads.array, 0))  # what it crops may have been added first
+    if not extents:
+        return False
+    reach = max(float(np.abs(np.asarray(extent, np.float64)).max(initial=1)) for extent in extents)
+    rank = max((len(info.shape or ()) for info in inputs if info), default=0)
+    return max(rank - 2, 1) * math.log(reach) > math.log(_MOST_HIDDEN_WORK)
 
 
 def _infer_body_inputs(node: Node, body: Graph) -> None:

@@ -6,7 +6,6 @@ import atexit
 import gc
 import io
 import os
-import signal
 import sys
 import warnings
 from typing import Annotated, Any
@@ -14,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from onnx_opt.cli import bench, doctor, execute, generate, inspect, optimize, passes, quantize, run, verify
+from onnx_opt.cli.stopping import stopping_on_sigterm
 from onnx_opt.cli.terminal import ExitCode, note
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
@@ -76,10 +76,8 @@ def main() -> None:
     thresholds = gc.get_threshold()
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
-    # As an exception, a request to stop lets a half-written file be removed.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with warnings.catch_warnings():
+        with stopping_on_sigterm(), warnings.catch_warnings():
             warnings.showwarning = _show_warning  # type: ignore[assignment]
             app(prog_name="onnx-opt")
     except Exception as error:
@@ -89,7 +87,6 @@ def main() -> None:
         note(f"error: {message}")
         sys.exit(code)
     finally:
-        signal.signal(signal.SIGTERM, previous)
         gc.set_threshold(*thresholds)
 
 

@@ -34,10 +34,19 @@ Dims = Annotated[
     list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="Fix or rename a named dimension. Repeatable.")
 ]
 
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_ITEM = re.compile(rf"\s*{_QUOTED.pattern}\s*(?=,|\Z)|(?:\[[^][]*\]|\([^()]*\)|[^,])+")
+# Other tools take several shapes in one argument, as in a:1,3 b:1,3.
+_HOLDS_A_SHAPE = re.compile(r":\[?-?\w+([,x]-?\w+)*\]?[,; ]\s*[^\W\d]")
+
 
 def names(values: Iterable[str] | None) -> list[str]:
-    """The items of a flag that may be repeated and may hold a comma-separated list."""
-    return [name.strip() for value in values or () for name in value.split(",") if name.strip()]
+    """The items of a flag that may be repeated and may hold a comma-separated list.
+
+    A comma within brackets or double quotes separates nothing. Within the quotes, two stand for one.
+    """
+    items = (item.strip() for value in values or () for item in _ITEM.findall(value))
+    return [_unquoted(item) for item in items if item]
 
 
 def parse_shapes(values: Iterable[str] | None) -> dict[str, list[int | str]]:
@@ -47,9 +56,9 @@ def parse_shapes(values: Iterable[str] | None) -> dict[str, list[int | str]]:
         name, _, sizes = value.rpartition(":")
         sizes = sizes.strip("[]() ")
         parts = sizes.split("x") if re.fullmatch(r"-?[0-9]+(x-?[0-9]+)+", sizes) else names([sizes])
-        if not name or name.count(":") > 1 or re.search(r":.*,", name):
+        if not name or (_HOLDS_A_SHAPE.search(name) and not _QUOTED.fullmatch(name)):
             raise typer.BadParameter(f"{value!r} is not one NAME:1,3,H,W", param_hint="--input-shape")
-        shapes[name] = [parse_size(part, "--input-shape") for part in parts]
+        shapes[_unquoted(name)] = [parse_size(part, "--input-shape") for part in parts]
     return shapes
 
 
@@ -74,6 +83,10 @@ def require_outputs(*outputs: Path | None, apart_from: Iterable[Path | None] = (
         if os.path.realpath(path) in taken and not is_stream(path):
             raise InputError(f"writing {str(path)!r} would destroy another file of this command; choose another path")
         taken.add(os.path.realpath(path))
+
+
+def _unquoted(name: str) -> str:
+    return name[1:-1].replace('""', '"') if _QUOTED.fullmatch(name) else name
 
 
 def parse_size(text: str, flag: str) -> int | str:

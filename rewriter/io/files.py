@@ -11,16 +11,19 @@ from google.protobuf.message import DecodeError
 
 from onnx_opt.rewriter.errors import ModelError, OnnxOptError
 from onnx_opt.rewriter.io import limits, saving, wire
-from onnx_opt.rewriter.io.atomic import is_stream, require_writable
+from onnx_opt.rewriter.io.atomic import is_stream, require_writable, sole_writer
 from onnx_opt.rewriter.io.data_files import refuse_lfs_pointer
 from onnx_opt.rewriter.io.functions import too_deep
 from onnx_opt.rewriter.io.model import Model, from_proto
+from onnx_opt.rewriter.io.other_formats import other_format, other_message
 from onnx_opt.rewriter.io.structure import check_interface
 from onnx_opt.rewriter.io.text_formats import read_text, text_format_of
 from onnx_opt.rewriter.io.writer import to_skeleton
 from onnx_opt.rewriter.ir.adopt import adopt
 
 ModelSource: TypeAlias = Model | onnx.ModelProto | str | os.PathLike[str]
+
+_NO_MODEL = "is truncated or is not an ONNX model; download or export it again"
 
 
 def load(source: ModelSource) -> Model:
@@ -40,8 +43,11 @@ def load(source: ModelSource) -> Model:
     except DecodeError as error:
         if "MaxDepth" in str(error):
             raise ModelError(f"{name}: {too_deep()}") from error
-        raise ModelError(f"{name} is truncated or is not an ONNX model; download or export it again") from error
+        found = other_format(Path(source)) or other_message(Path(source))
+        raise ModelError(f"{name} {found or _NO_MODEL}") from error
     except ModelError as error:
+        if found := other_format(Path(source)):
+            raise ModelError(f"{name} {found}") from error
         raise ModelError(f"{name}: {error}") from error
 
 
@@ -61,7 +67,8 @@ def save(model: ModelSource, path: str | os.PathLike[str], *, external_data: boo
     too_large = skeleton.proto.ByteSize() + sum(sizes) > limits.FILE_BYTES
     wanted = (too_large or bool(model.data_files)) if external_data is None else external_data
     if wanted and not is_stream(path) and max(sizes, default=0) >= saving.SMALLEST_EXTERNAL:
-        saving.save_with_data(skeleton, path, _obsolete_data(model, path), text_format=text_format)
+        with sole_writer(path):
+            saving.save_with_data(skeleton, path, _obsolete_data(model, path), text_format=text_format)
     elif too_large:
         raise OnnxOptError("the model exceeds the 2 GiB that one ONNX file can hold; save it with external data")
     else:
@@ -78,6 +85,8 @@ def _read(path: Path) -> Model:
         if text_format := text_format_of(path):
             return from_proto(read_text(path, text_format), path)
         proto, payloads = wire.read_split(file)
+    if not proto.graph.output and other_message(path):
+        raise DecodeError("it holds no graph")
     return from_proto(proto, path, payloads)
 
 
@@ -88,7 +97,7 @@ def _obsolete_data(model: Model, path: Path) -> list[Path]:
     entry = path.parent.resolve() / path.name
     replaces_source = model.path and entry in (model.path.resolve(), model.path.parent.resolve() / model.path.name)
     try:
-        unneeded = load(path).data_files - (frozenset() if replaces_source else model.data_files)
-    except OnnxOptError:
+        unneeded = saving.data_files_of(path) - (frozenset() if replaces_source else model.data_files)
+    except OSError:
         return []
     return [file for file in candidates if Path(os.path.realpath(file)) in unneeded]

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from onnx_opt.rewriter.io.spill import release_pages
 from onnx_opt.rewriter.ir.dtypes import Array
 
 _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
@@ -67,7 +68,11 @@ def write_joined(file: BinaryIO, model: onnx.ModelProto, payloads: Sequence[Arra
 
 
 def write_bytes(file: BinaryIO, data: bytes | Array) -> None:
-    file.write(data if isinstance(data, bytes) else np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
+    if isinstance(data, bytes):
+        file.write(data)
+        return
+    file.write(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
+    release_pages(data)
 
 
 def _length(parts: Sequence[bytes | Array]) -> int:

@@ -1,10 +1,12 @@
 """What only a real process shows: start-up, terminals, signals and resource limits."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -68,3 +70,30 @@ def test_an_interrupted_save_leaves_the_earlier_model(tmp_path, before, code):
     assert "Traceback" not in result.stderr
     assert stored_fill(tmp_path / "out.onnx") == 1
     assert code == -signal.SIGKILL or set(tmp_path.iterdir()) == files
+
+
+def test_sigterm_ends_a_call_that_does_not_return(tmp_path):
+    """The signal is blocked in the main thread, so that like NumPy's, its call cannot be interrupted."""
+    save(weighted(2), tmp_path / "in.onnx", external_data=True)
+    files = set(tmp_path.iterdir())
+    stuck = """
+import os, signal, threading, time
+def stuck(_):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    time.sleep(1000)
+os.fsync = stuck"""
+    assert launch(tmp_path, "optimize", "in.onnx", "-o", "out.onnx", before=stuck).returncode == 143
+    assert set(tmp_path.iterdir()) == files
+
+
+def test_a_checkout_without_symbolic_links_works(tmp_path):
+    checkout = Path(__file__).parents[3]
+    shutil.copytree(checkout / "onnx_opt", tmp_path / "onnx_opt", symlinks=True)
+    for name in "rewriter", "passes", "runtime":
+        shutil.copytree(checkout / name, tmp_path / name)
+        (tmp_path / "onnx_opt" / name).unlink()
+        (tmp_path / "onnx_opt" / name).write_text(f"../{name}")
+    save(parse(), tmp_path / "m.onnx")
+    result = launch(tmp_path, "run", "m.onnx", before="import onnx_opt.rewriter as r; print(r.__file__)")
+    assert result.returncode == 0 and result.stdout.startswith(str(tmp_path))

@@ -28,9 +28,9 @@ def refused(source, message):
         ("m.onnx", b"", "empty"),
         ("m.onnx", LFS_POINTER, "git lfs pull"),
         ("m.json", LFS_POINTER, "git lfs pull"),
-        ("m.onnx", b"<!DOCTYPE html><title>404</title>", NOT_ONNX),
-        ("m.onnx", b"PK\x03\x04" + bytes(99), NOT_ONNX),
-        ("m.onnx", pickle.dumps([1.0]), NOT_ONNX),
+        ("m.onnx", b"<!DOCTYPE html><title>404</title>", "a web page"),
+        ("m.onnx", b"PK\x03\x04" + bytes(99), "a zip archive"),
+        ("m.onnx", pickle.dumps([1.0]), "a Python pickle"),
         ("m.onnx", b"\x08\x07", "holds no graph"),
         ("m.onnx", b"\x3a" + b"\xff" * 8 + b"\x7f", NOT_ONNX),
         ("m.onnx", parse().SerializeToString().replace(b"sum", b"s\xffm"), "not valid UTF-8"),
@@ -205,3 +205,22 @@ def test_calls_that_do_not_fit_their_function(call, message):
         <domain: "c", opset_import: ["": 21]> F<a>(i) => (o) {{ o = LeakyRelu<alpha: float = @a>(i) }}""")
     with pytest.raises(OnnxOptError, match=message):
         optimize(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "message"),
+    [
+        ("m.ort", b"\x14\0\0\0ORTM", "ORT format"),
+        ("m.tflite", b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
+        ("m.pt", b"PK\x03\x04" + bytes(26) + b"archive/data.pkl", "PyTorch checkpoint"),
+        ("m.onnx", b'\x40\0\0\0\0\0\0\0{"w"', "safetensors"),
+        ("m.onnx", b"GGUF\x03", "GGUF"),
+        ("m.onnx", b"\x1f\x8b\x08", "gzip"),
+        ("m.onnx", b"model.onnx" + bytes(247) + b"ustar", "tar archive"),
+        ("m.engine", b"ftrt", "TensorRT"),
+        ("m.pb", b"\x0a\x03\x0a\x01x", "TensorFlow graph"),
+    ],
+)
+def test_other_formats_are_named(tmp_path, name, start, message):
+    (tmp_path / name).write_bytes(start)
+    refused(tmp_path / name, f"is not an ONNX model but .*{message}")

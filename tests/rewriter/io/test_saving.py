@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import stat
+import threading
 from pathlib import Path
 
 import onnx
@@ -56,6 +57,7 @@ def test_a_kill_at_any_step_leaves_one_whole_model(path, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)
 @pytest.mark.parametrize("step", range(10))
+@pytest.mark.filterwarnings("ignore:the saved model no longer needs")
 def test_a_full_disk_or_ctrl_c_at_any_step(path, monkeypatch, failure, step):
     steps = itertools.count()
 
@@ -147,3 +149,60 @@ def test_a_broken_graph_is_never_written(path, damage, message):
     with pytest.raises(OnnxOptError, match=message):
         save(model, path)
     assert stored_fill(path) == 1
+
+
+@pytest.mark.parametrize("locks", [True, False])
+def test_two_writers_leave_one_whole_model(tmp_path, monkeypatch, locks):
+    """The second writer starts while the first is about to put its data in place, and goes as far as it can."""
+    path, replace = tmp_path / "m.onnx", os.replace
+    second = threading.Thread(target=save, args=(weighted(2, side=64), path), kwargs={"external_data": True})
+
+    def interleaved(*arguments):
+        if second.ident is None:
+            second.start()
+            second.join(0.3 if locks else None)
+        replace(*arguments)
+
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(os, "replace", interleaved)
+    if not locks:
+        monkeypatch.setattr("fcntl.flock", no_locks)
+    save(weighted(1), path, external_data=True)
+    second.join()
+    assert stored_fill(path) == (2 if locks else 1)
+    assert not locks or listing(tmp_path) == ["m.onnx", "m.onnx.data"]
+
+
+def test_files_without_inode_numbers(path, monkeypatch):
+    def without_inode(real):
+        def patched(*arguments, **options):
+            kind, (fields, extras) = real(*arguments, **options).__reduce__()
+            return kind((fields[0], 0, *fields[2:]), extras)
+
+        return patched
+
+    with monkeypatch.context() as patches:
+        for name in ("stat", "lstat", "fstat"):
+            patches.setattr(os, name, without_inode(getattr(os, name)))
+        save(weighted(2), path, external_data=True)
+    assert stored_fill(path) == 2
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs the list of mapped files")
+def test_a_system_that_refuses_to_delete_mapped_files(path, monkeypatch):
+    unlink = Path.unlink
+
+    def as_on_windows(file, **options):
+        if f"{file}\n" in Path("/proc/self/maps").read_text():
+            raise PermissionError(errno.EACCES, "The file is in use")
+        unlink(file, **options)
+
+    monkeypatch.setattr(Path, "unlink", as_on_windows)
+    for fill in 2, 3:
+        save(weighted(fill, side=1024), path, external_data=True)
+    assert listing(path.parent) == ["m.onnx", "m.onnx.data"]
+    with pytest.warns(UserWarning, match=r"no longer needs .*m\.onnx\.data"):
+        save(optimize(path), path)
+    assert stored_fill(path) == 3
