@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
-from onnx_opt.rewriter import Node, Rewriter, Tensor, Variable
-from onnx_opt.rewriter.edits import Operand
+from onnx_opt.rewriter import Node, Rewriter, Tensor
 from onnx_opt.rewriter.ir.dtypes import Array
 
 Adapter: TypeAlias = Callable[[Rewriter, Node], None]
@@ -35,17 +34,6 @@ class Adapters(dict[tuple[str, int], Adapter]):
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise CannotConvertError(reason)
-
-
-def set_inputs(rw: Rewriter, node: Node, *operands: Operand) -> None:
-    tensors = [Variable.empty() if x is None else x if isinstance(x, Tensor) else rw.constant(x) for x in operands]
-    while tensors and not tensors[-1].name:
-        tensors.pop()
-    for tensor in node.inputs:
-        tensor.drop_user(node)
-    list.__setitem__(node.inputs, slice(None), tensors)
-    for tensor in tensors:
-        tensor.add_user(node)
 
 
 def known_values(tensor: Tensor, role: str) -> Array:

@@ -9,6 +9,7 @@ import onnx
 
 from onnx_opt.passes.opset.adapter import CannotConvertError, require
 from onnx_opt.passes.opset.downgrades import DOWNGRADES
+from onnx_opt.passes.opset.runtimes import OWN_OPERATORS, newest_loadable
 from onnx_opt.passes.opset.upgrades import UPGRADES
 from onnx_opt.passes.prepare.expansion import expand
 from onnx_opt.passes.simplify.inlining import called_operators, splice
@@ -25,27 +26,14 @@ from onnx_opt.rewriter.passes import OLDEST_OPSET
 OLDEST_TARGET = 11
 NEWEST_OPSET = 29
 """The last opset whose changes the adapters cover."""
-# Opset 22 only added bfloat16 to these, but ONNX Runtime (1.32) has no kernels for that version and refuses the model.
-_UNRUNNABLE_FROM = 22
-_UNRUNNABLE = frozenset(
-    {
-        "GlobalLpPool",
-        "MaxRoiPool",
-        "Multinomial",
-        "RoiAlign",
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-        "Bernoulli",
-    }
-)
+_FUNCTIONS_FROM_IR = 8
+_TYPES_FROM_IR = {"float8_e8m0": 12, "float8": 9, "float4": 11, "int4": 10, "int2": 13}
 
 
 class ConvertOpset(Pass):
     """Convert the model to version `opset` of the standard operators, or raise UnsupportedError.
 
-    A model that ONNX Runtime could no longer load from opset 22 on is taken only to 21, with a warning.
+    A model that ONNX Runtime could no longer load there is taken only as far as it can go, with a warning.
     """
 
     name = "convert-opset"
@@ -66,10 +54,12 @@ class ConvertOpset(Pass):
                 lift_constant_node(rw, node)
             elif not node.domain and not model.function_of(node):
                 _convert(rw, node, target)
+        is_lower = target < model.opset
         model.opsets[""] = target
         for graph in (model.graph, *model.graph.subgraphs(recursive=True)):
             graph.opset = target
-        _raise_ir_version(model)
+        needed = _least_ir_version(model)
+        model.ir_version = min(model.ir_version, needed) if is_lower else max(model.ir_version, needed)
         rw.changes += 1
 
     def _check_range(self, model: Model) -> None:
@@ -83,20 +73,20 @@ class ConvertOpset(Pass):
             )
 
     def _runnable_target(self, model: Model) -> int:
-        ops = {node.op for node in model.graph.walk() if not node.domain}
-        ops |= {op for body in model.functions.values() for domain, op, _ in called_operators(body.node) if not domain}
-        if not (model.opset < _UNRUNNABLE_FROM <= self.opset and ops & _UNRUNNABLE):
-            return self.opset
-        warnings.warn(
-            f"converting to opset {_UNRUNNABLE_FROM - 1} instead of {self.opset}: "
-            f"ONNX Runtime cannot run {min(ops & _UNRUNNABLE)} in later ones",
-            stacklevel=2,
-        )
-        return _UNRUNNABLE_FROM - 1
+        target, obstacle = newest_loadable(model, self.opset)
+        if obstacle:
+            warnings.warn(
+                f"converting to opset {target} instead of {self.opset}: ONNX Runtime cannot {obstacle} in later ones",
+                stacklevel=2,
+            )
+        return target
 
 
 def _convert(rw: Rewriter, node: Node, target: int) -> None:
     source, label = node.opset, node.label
+    if node.op in OWN_OPERATORS and schema_of("", node.op, source) is None:
+        node.opset = target
+        return
     try:
         require(schema_of("", node.op, source), f"opset {source} has no such operator")
         while node.opset != target and any(tensor.is_used for tensor in node.outputs):
@@ -164,7 +154,8 @@ def _type_name(tensor: Tensor) -> str:
 def _convert_functions(rw: Rewriter, opset: int) -> None:
     """Relabel the local functions that need no other change. The rest are inlined: adapters need types and values."""
     functions = rw.model.functions
-    inlined = {key for key, function in functions.items() if not _holds_in(function, opset)}
+    has_no_functions = opset < rw.opset and _ir_version_of("", opset) < _FUNCTIONS_FROM_IR
+    inlined = {key for key, function in functions.items() if has_no_functions or not _holds_in(function, opset)}
     while callers := {
         key for key in functions.keys() - inlined if inlined & set(called_operators(functions[key].node))
     }:
@@ -204,6 +195,18 @@ def _relabelled(function: onnx.FunctionProto, opset: int) -> onnx.FunctionProto:
     return twin
 
 
-def _raise_ir_version(model: Model) -> None:
-    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", model.opset)])
-    model.ir_version = max(model.ir_version, needed)
+def _least_ir_version(model: Model) -> int:
+    """Runtimes refuse a newer IR version than they know, whatever the opset."""
+    versions = [_ir_version_of(domain, version) for domain, version in model.opsets.items()]
+    for (_, _, overload), function in model.functions.items():
+        versions.append(10 if overload else 9 if function.attribute_proto else _FUNCTIONS_FROM_IR)
+    tensors = {*model.graph.inputs, *(x for node in model.graph.walk() for x in (*node.inputs, *node.outputs))}
+    for name in {str(tensor.dtype) for tensor in tensors}:
+        versions.append(next((version for part, version in _TYPES_FROM_IR.items() if part in name), 0))
+    if any(tensor.declared and tensor.declared.type.HasField("optional_type") for tensor in tensors):
+        versions.append(8)
+    return max(versions)
+
+
+def _ir_version_of(domain: str, opset: int) -> int:
+    return int(onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid(domain, opset)], ignore_unknown=True))

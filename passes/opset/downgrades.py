@@ -5,6 +5,8 @@ New attributes, inputs and element types need no adapter: the older schema refus
 
 from __future__ import annotations
 
+import warnings
+
 import numpy as np
 
 from onnx_opt.passes.opset.adapter import (
@@ -14,11 +16,13 @@ from onnx_opt.passes.opset.adapter import (
     known_rank,
     known_values,
     require,
-    set_inputs,
 )
 from onnx_opt.passes.opset.upgrades import HAMMING_BEFORE_29, check_mask_length, check_saturation, spell_out_axes
+from onnx_opt.passes.simplify.forms import set_inputs
 from onnx_opt.rewriter import Node, Rewriter, Tensor
+from onnx_opt.rewriter.edits import Operand
 from onnx_opt.rewriter.ir import dims, dtypes
+from onnx_opt.rewriter.ir.dtypes import Array
 from onnx_opt.rewriter.patterns import attribute
 
 DOWNGRADES = Adapters(
@@ -100,6 +104,53 @@ def _cast_like(rw: Rewriter, node: Node) -> None:
     if like.dtype is None:
         raise CannotConvertError("the type that it casts to is unknown")
     rw.replace(node.outputs[0], rw.op("Cast", x, to=dtypes.to_onnx(like.dtype)))
+
+
+@DOWNGRADES.add("Pad", 18)
+def _pad_every_axis(rw: Rewriter, node: Node) -> None:
+    if axes := node.input(3):
+        x, pads = node.inputs[:2]
+        rank = known_rank(x)
+        listed = [axis % rank for axis in known_values(axes, "axes").tolist()]
+        positions = [*listed, *(rank + axis for axis in listed)]
+        set_inputs(rw, node, x, _spread(rw, pads, positions, np.zeros(2 * rank, np.int64)), node.input(2))
+
+
+@DOWNGRADES.add("Resize", 18)
+def _resize_every_axis(rw: Rewriter, node: Node) -> None:
+    if "axes" not in node.attrs:
+        return
+    x, roi, scales, sizes = (each if each and each.shape != (0,) else None for each in map(node.input, range(4)))
+    rank = known_rank(node.inputs[0])
+    listed = [axis % rank for axis in node.attrs.pop("axes")]
+    corners = [*listed, *(rank + axis for axis in listed)]
+    set_inputs(
+        rw,
+        node,
+        x,
+        roi and _spread(rw, roi, corners, np.repeat(np.array([0, 1], roi.dtype), rank)),
+        scales and _spread(rw, scales, listed, np.ones(rank, np.float32)),
+        sizes and _spread(rw, sizes, listed, rw.op("Shape", x), rank),
+    )
+
+
+def _spread(rw: Rewriter, given: Tensor, positions: list[int], defaults: Tensor | Array, count: int = 0) -> Operand:
+    """The vector `defaults`, which has `count` elements if it is computed, with those of `given` at `positions`."""
+    if isinstance(defaults, np.ndarray) and given.info.is_constant:
+        defaults[positions] = given.info.array
+        return defaults
+    picks = np.arange(count or len(defaults)) + len(positions)
+    picks[positions] = range(len(positions))
+    return rw.op("Gather", rw.op("Concat", given, defaults, axis=0), picks)
+
+
+@DOWNGRADES.add("Bernoulli", 15)
+def _bernoulli(rw: Rewriter, node: Node) -> None:
+    warnings.warn(
+        f"{node.label} becomes the body that ONNX defines and ONNX Runtime runs, which gives 1 with probability 1 - p "
+        "although the operator's description says p; check which the model expects",
+        stacklevel=2,
+    )
 
 
 @DOWNGRADES.add("Pad", 19)

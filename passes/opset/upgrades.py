@@ -13,8 +13,8 @@ from onnx_opt.passes.opset.adapter import (
     known_rank,
     known_values,
     require,
-    set_inputs,
 )
+from onnx_opt.passes.simplify.forms import set_inputs
 from onnx_opt.rewriter import Node, Rewriter
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import Array

@@ -8,7 +8,7 @@ import onnx
 
 from onnx_opt.passes.simplify.inlining import splice
 from onnx_opt.rewriter import Constant, Graph, Model, Node, Pass, Rewriter, Tensor
-from onnx_opt.rewriter.io.attributes import schema_of, to_attribute
+from onnx_opt.rewriter.io.attributes import attribute_types, schema_of, to_attribute
 from onnx_opt.rewriter.io.declarations import plain_dim
 from onnx_opt.rewriter.io.reader import instantiate
 from onnx_opt.rewriter.ir import dtypes
@@ -61,6 +61,10 @@ def _complete(function: onnx.FunctionProto, schema: onnx.defs.OpSchema) -> None:
         if attribute.default_value.type:
             function.attribute_proto.append(attribute.default_value)
             function.attribute_proto[-1].name = name
+    types: dict[str, Any] = attribute_types(schema.domain, schema.name, schema.since_version)
+    for reference in (each for node in function.node for each in node.attribute):
+        if reference.ref_attr_name in schema.attributes:  # some bodies leave out the type
+            reference.type = types[reference.ref_attr_name]
     defined = {name for node in function.node for name in node.output}
     function.output[:] = [name if name in defined else function.output[0] for name in function.output]
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from onnx_opt.passes.analysis.producers import is_editable as is_editable
 from onnx_opt.passes.analysis.producers import producer as producer
-from onnx_opt.rewriter import Constant, Node, Rewriter, Tensor
+from onnx_opt.rewriter import Constant, Node, Rewriter, Tensor, Variable
+from onnx_opt.rewriter.edits import Operand
 from onnx_opt.rewriter.inference import BAD_ARGUMENTS, input_infos
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dims import Dim, Shape
@@ -102,6 +103,12 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(np.argsort(order).tolist())
 
 
+def moves_only_ones(shape: Shape | None, order: Sequence[int]) -> bool:
+    """Whether a Transpose in this order leaves the elements where they are."""
+    moved = [axis for axis in order if shape is None or shape[axis] != 1]
+    return moved == sorted(moved)
+
+
 def cuts_of(node: Node) -> dict[int, tuple[Dim, Dim, Dim]] | None:
     """A Slice's start, end and step for each axis that it names."""
     try:
@@ -118,6 +125,17 @@ def widths_of(node: Node) -> list[tuple[Dim, Dim]] | None:
         return pad_widths(node.inputs[0].info.rank, pads, axes and axes.info.array.tolist())
     except (NotKnownError, *BAD_ARGUMENTS):
         return None
+
+
+def set_inputs(rw: Rewriter, node: Node, *operands: Operand) -> None:
+    tensors = [Variable.empty() if x is None else x if isinstance(x, Tensor) else rw.constant(x) for x in operands]
+    while tensors and not tensors[-1].name:
+        tensors.pop()
+    for tensor in node.inputs:
+        tensor.drop_user(node)
+    list.__setitem__(node.inputs, slice(None), tensors)
+    for tensor in tensors:
+        tensor.add_user(node)
 
 
 def with_axes(rw: Rewriter, op: str, x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -4,91 +4,97 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeGuard
-
-import numpy as np
 
 from onnx_opt.passes.simplify import forms, weights
 from onnx_opt.passes.simplify.regions import Layout, Region, RegionPass, variables
+from onnx_opt.passes.simplify.transposed import (
+    REDUCTIONS,
+    Order,
+    axes_before_transpose,
+    can_turn,
+    compute_turned,
+    turned_inputs,
+)
 from onnx_opt.rewriter import Constant, Node, Rewriter, Tensor
-from onnx_opt.rewriter.ir import dims, dtypes
+from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dims import Shape
 
-_POINTWISE = (*forms.POINTWISE, "Clip", "PRelu")
 _SHAPE_NODES = 3
 
 
 @dataclass(frozen=True)
 class _Transposed:
-    order: tuple[int, ...]
+    order: Order
 
     def enter(self, rw: Rewriter, x: Tensor) -> Tensor:
-        return forms.transpose(rw, x, self.order)
+        shape = _padded_shape(x, self.order)
+        if forms.moves_only_ones(shape, self.order) and not _order(rw, x.producer):
+            return forms.move_ones(rw, x, tuple(shape[axis] for axis in self.order))
+        return forms.transpose(rw, forms.move_ones(rw, x, shape), self.order)
 
-    def compute(self, rw: Rewriter, node: Node, inputs: Sequence[Tensor]) -> Tensor:
-        if node.op == "Pad":
-            widths = forms.widths_of(node) or []
-            pads = [widths[axis][side] for side in (0, 1) for axis in self.order]
-            if "pads" in node.attrs:
-                return rw.rebuild(node, inputs[0], pads=pads)
-            return rw.rebuild(node, inputs[0], np.array(pads, dtypes.INT64), node.input(2))
-        turned = [
-            forms.padded(x.values, len(self.order)).transpose(self.order) if _is_laid_out(x, node) else x
-            for x in inputs
-        ]
-        axis = self.order.index(node.attrs["axis"] % len(self.order)) if node.op == "Concat" else None
-        return rw.rebuild(node, *turned, axis=axis)
+    def compute(self, rw: Rewriter, node: Node, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return compute_turned(rw, node, inputs, self.order)
 
     def leave(self, rw: Rewriter, x: Tensor) -> Tensor:
         return forms.transpose(rw, x, forms.inverse(self.order))
 
 
-def _is_laid_out(x: Tensor, node: Node) -> TypeGuard[Constant]:
-    return isinstance(x, Constant) and (x.size != 1 or node.op == "Concat")
-
-
 class CancelTransposes(RegionPass):
     name = "cancel-transposes"
-    description = "Compute pointwise regions in the axis order of their neighbours, as in models converted from NHWC."
+    description = "Compute regions in the axis order of their neighbours, as in models converted from NHWC."
+    exact = False  # a reduction sums in another order
     saved_ops = ("Transpose",)
 
     def carried(self, rw: Rewriter, node: Node) -> list[Tensor] | None:
-        if not forms.is_editable(rw, node, *_POINTWISE, "Concat", "Pad") or len(node.outputs[0].shape or ()) < 2:
-            return None
-        inputs, rank = [x for x in variables(node) if x.shape != ()], node.outputs[0].info.rank
-        if node.op == "Pad":
-            widths = forms.widths_of(node)
-            plain = widths and all(map(dims.is_static, widths)) and node.attrs.get("mode", "constant") == "constant"
-            return inputs if plain and inputs == node.inputs[:1] else None
-        if any(_is_laid_out(x, node) and not weights.is_changeable(x, rw) for x in node.inputs):
-            return None
-        return inputs if all(len(x.shape or ()) == rank for x in inputs) else None
+        return turned_inputs(rw, node)
 
     def choose(self, rw: Rewriter, region: Region) -> Layout | None:
+        rank = next(iter(region.nodes)).outputs[0].info.rank
         sources = {x: _order(rw, x.producer) for x in region.entries}
-        orders = [forms.inverse(order) for order in sources.values() if order]
+        orders = [forms.inverse(order) for order in sources.values() if order and len(order) == rank]
         orders += [order for users in region.exits.values() for user in users if (order := _order(rw, user))]
         savings = {order: _saving(rw, region, sources, order) for order in dict.fromkeys(orders) if _moves(order)}
         best = max(savings, key=savings.__getitem__, default=None)
         return _Transposed(best) if best and savings[best] > 0 else None
 
 
-def _moves(order: tuple[int, ...]) -> bool:
+def _moves(order: Order) -> bool:
     return list(order) != sorted(order)
 
 
-def _order(rw: Rewriter, node: Node | None) -> tuple[int, ...] | None:
+def _order(rw: Rewriter, node: Node | None) -> Order | None:
     return forms.order_of(node) if node and forms.is_editable(rw, node, "Transpose") else None
 
 
-def _saving(rw: Rewriter, region: Region, sources: dict[Tensor, tuple[int, ...] | None], order: tuple[int, ...]) -> int:
+def _padded_shape(x: Tensor, order: Order) -> Shape:
+    return (1,) * (len(order) - x.info.rank) + x.info.dims
+
+
+def _saving(rw: Rewriter, region: Region, sources: dict[Tensor, Order | None], order: Order) -> int:
+    """How many nodes fewer the region's edges have in this order."""
+    if not all(can_turn(node, order) for node in region.nodes):
+        return 0
     saving = 0
     for x, source in sources.items():
-        saving += (source is not None and region.uses_up(x)) - (source != forms.inverse(order))
+        is_view = forms.moves_only_ones(_padded_shape(x, order), order)
+        if x.info.rank < len(order):
+            saving -= 1 if is_view else 2
+        elif not (is_view and forms.producer(rw, x, *forms.VIEWS) and region.uses_up(x)):
+            saving += (source is not None and region.uses_up(x)) - (source != forms.inverse(order))
     for x, users in region.exits.items():
-        orders = [_order(rw, user) for user in users]
+        needy = [user for user in users if not _takes_any_order(rw, user, x, order)]
+        orders = [_order(rw, user) for user in needy]
         saving += orders.count(order) - (x.is_output or None in orders)
     return saving
+
+
+def _takes_any_order(rw: Rewriter, user: Node, x: Tensor, order: Order) -> bool:
+    """Whether another rule merges a Transpose into this reader."""
+    if forms.is_editable(rw, user, *forms.VIEWS):
+        return forms.moves_only_ones(x.info.dims, order)
+    if forms.is_editable(rw, user, *REDUCTIONS):
+        return axes_before_transpose(user, forms.inverse(order)) is not None
+    return user.is_op("Shape")
 
 
 class _Rows:
@@ -100,9 +106,9 @@ class _Rows:
         self._witness = self._witness or x
         return rw.op("Reshape", x, [-1, _width(x)])
 
-    def compute(self, rw: Rewriter, node: Node, inputs: Sequence[Tensor]) -> Tensor:
+    def compute(self, rw: Rewriter, node: Node, inputs: Sequence[Tensor]) -> list[Tensor]:
         flat = [x.values.reshape(-1) if isinstance(x, Constant) and len(x.shape) > 2 else x for x in inputs]
-        return rw.rebuild(node, *flat, axis=-1 if node.op in forms.NORMS else None)
+        return [rw.rebuild(node, *flat, axis=-1 if node.op in forms.NORMS else None)]
 
     def leave(self, rw: Rewriter, x: Tensor) -> Tensor:
         if (target := forms.constant_target((), (*self.lead, _width(x)))) is not None:

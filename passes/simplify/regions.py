@@ -32,8 +32,8 @@ class Region:
 class Layout(Protocol):
     def enter(self, rw: Rewriter, x: Tensor) -> Tensor: ...
 
-    def compute(self, rw: Rewriter, node: Node, inputs: Sequence[Tensor]) -> Tensor:
-        """The node in this layout. Its constants are still in the old one."""
+    def compute(self, rw: Rewriter, node: Node, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The node's results in this layout. Its constants are still in the old one."""
 
     def leave(self, rw: Rewriter, x: Tensor) -> Tensor: ...
 
@@ -45,7 +45,7 @@ class RegionPass(Pass):
     """The operators at the edges that `choose` counts as saved. One between two regions is saved only once."""
 
     def carried(self, rw: Rewriter, node: Node) -> list[Tensor] | None:
-        """The variables among its inputs that share the layout of the node's one output. None if it cannot change."""
+        """The variables among its inputs that share the layout of the node's outputs. None if it cannot change."""
         raise NotImplementedError
 
     def choose(self, rw: Rewriter, region: Region) -> Layout | None:
@@ -72,10 +72,11 @@ def _convert(rw: Rewriter, node: Node, carried: list[bool], layout: Layout, conv
         if changes and (x not in converted or not _is_live(converted[x])):
             converted[x] = layout.enter(rw, x)
     inputs = [converted[x] if changes else x for x, changes in zip(node.inputs, carried, strict=True)]
-    result = layout.compute(rw, node, inputs)
-    restored = layout.leave(rw, result)
-    converted[restored] = converted[node.outputs[0]] = result
-    rw.replace(node.outputs[0], restored)
+    for old, result in zip(list(node.outputs), layout.compute(rw, node, inputs), strict=False):
+        if old.is_used:
+            restored = layout.leave(rw, result)
+            converted[restored] = converted[old] = result
+            rw.replace(old, restored)
 
 
 def _is_live(tensor: Tensor) -> bool:
@@ -85,7 +86,7 @@ def _is_live(tensor: Tensor) -> bool:
 def _regions(carried: dict[Node, list[Tensor]]) -> Iterable[Region]:
     neighbours: dict[Node, list[Node]] = defaultdict(list)
     for node, inputs in carried.items():
-        for source in (x.producer for x in inputs):
+        for source in (x.producer for x in inputs if x.info.rank == node.outputs[0].info.rank):
             if source is not None and source in carried and source.graph is node.graph:
                 neighbours[node].append(source)
                 neighbours[source].append(node)
@@ -105,7 +106,7 @@ def _region(nodes: list[Node], carried: dict[Node, list[Tensor]]) -> Region:
     members = frozenset(nodes)
     entries = dict.fromkeys(x for node in nodes for x in carried[node] if x.producer not in members)
     exits = {}
-    for result in (node.outputs[0] for node in nodes):
+    for result in (tensor for node in nodes for tensor in node.outputs):
         readers = [user for user in result.outputs if user not in members or result not in carried[user]]
         if readers or result.is_output:
             exits[result] = readers

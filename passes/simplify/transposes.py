@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx_opt.passes.simplify import forms
 from onnx_opt.passes.simplify.reshapes import known_nonzero
+from onnx_opt.passes.simplify.transposed import REDUCTIONS, axes_before_transpose, reduce_over
 from onnx_opt.rewriter import Node, Op, Rewriter, RuleSet, Tensor, rule
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Shape
@@ -75,7 +76,7 @@ def fold_transpose_into_gemm(rw: Rewriter, node: Node) -> Tensor | None:
 @rule(Op("Transpose", Op(forms.VIEWS, "x", ..., name="view"), name="node"))
 def merge_transpose_of_ones(rw: Rewriter, node: Node, view: Node, x: Tensor) -> Tensor | None:
     order, shape = forms.order_of(node), node.outputs[0].shape
-    if order is None or shape is None or not _moves_only_ones(view.outputs[0], order):
+    if order is None or shape is None or not forms.moves_only_ones(view.outputs[0].shape, order):
         return None
     return forms.view(rw, x, shape, known_nonzero(view))
 
@@ -83,14 +84,35 @@ def merge_transpose_of_ones(rw: Rewriter, node: Node, view: Node, x: Tensor) -> 
 @rule(Op(forms.VIEWS, Op("Transpose", "x", name="transpose"), ..., name="node"))
 def skip_transpose_of_ones(rw: Rewriter, node: Node, transpose: Node, x: Tensor) -> Tensor | None:
     order, shape = forms.order_of(transpose), node.outputs[0].shape
-    if order is None or shape is None or not _moves_only_ones(x, order):
+    if order is None or shape is None or not forms.moves_only_ones(x.shape, order):
         return None
     return forms.view(rw, x, shape, known_nonzero(node))
 
 
-def _moves_only_ones(x: Tensor, order: tuple[int, ...]) -> bool:
-    moved = [axis for axis in order if x.shape is None or x.shape[axis] != 1]
-    return moved == sorted(moved)
+_SPLIT_TRANSPOSE = Op(
+    forms.VIEWS, Op("Transpose", "x", name="inner", single_use=True), ..., name="view", single_use=True
+)
+
+
+@rule(Op("Transpose", _SPLIT_TRANSPOSE, name="node"))
+def merge_transposes_around_split(rw: Rewriter, node: Node, view: Node, inner: Node, x: Tensor) -> Tensor | None:
+    """A view that splits axes, as a channel shuffle's does, can come before the first Transpose."""
+    first, second = forms.order_of(inner), forms.order_of(node)
+    whole, parts = view.inputs[0].shape, view.outputs[0].shape
+    if first is None or second is None or whole is None or parts is None:
+        return None
+    if (groups := _merged_axes(parts, whole)) is None:
+        return None
+    arrangement = [axis for position in forms.inverse(first) for axis in groups[position]]
+    viewed = forms.view(rw, x, tuple(parts[axis] for axis in arrangement), known_nonzero(view))
+    return viewed and forms.transpose(rw, viewed, [arrangement.index(axis) for axis in second])
+
+
+@rule(Op(REDUCTIONS, Op("Transpose", "x", name="transpose"), ..., name="node"), exact=False)
+def reduce_before_transpose(rw: Rewriter, node: Node, transpose: Node, x: Tensor) -> Tensor | None:
+    order = forms.order_of(transpose)
+    axes = None if order is None else axes_before_transpose(node, order)
+    return None if axes is None else reduce_over(rw, node, x, axes)
 
 
 simplify_transposes = RuleSet(
@@ -105,6 +127,6 @@ simplify_transposes = RuleSet(
 )
 merge_unit_transposes = RuleSet(
     "merge-unit-transposes",
-    "Merge a Transpose that moves only axes of size 1 with a neighbouring view.",
-    [merge_transpose_of_ones, skip_transpose_of_ones],
+    "Merge a Transpose with a neighbouring view or reduction that makes it needless.",
+    [merge_transpose_of_ones, skip_transpose_of_ones, merge_transposes_around_split, reduce_before_transpose],
 )
