@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+from onnx_opt import load
+from onnx_opt.passes.analysis.storage import float32_tensors
+from onnx_opt.passes.prepare.preparation import prepare
+from onnx_opt.runtime.cpu.engine import CpuEngine
+from onnx_opt.sessions.overflow import OverflowWatch
+from tests.small_models import parse
+
+MODEL = """g (float[N,2] x) => (float[N,2] y) <float[2,2] w = {30, 1, 1, 30}, float[2] gain = {1, 1}>
+    { hidden = MatMul(x, w)  y = LayerNormalization(hidden, gain) }"""
+
+
+def runner(text, **options):
+    model = load(parse(text))
+    prepare(model, "cpu", precision="fp16", **options)
+    engine, watch = CpuEngine(model.graph), OverflowWatch(model.graph)
+
+    def run(*values):
+        inputs = {model.graph.inputs[0]: np.float32([values])}
+        with np.errstate(over="ignore"):
+            results = engine.run(inputs)
+        watch.check(inputs, results)
+
+    return run
+
+
+@pytest.mark.parametrize("keep_io_types", [True, False])
+@pytest.mark.parametrize(
+    ("value", "culprit"), [(5e3, "the tensor 'hidden', written by MatMul"), (1e6, "the input 'x'")]
+)
+def test_the_tensor_that_overflowed_is_named_once(value, culprit, keep_io_types, recwarn):
+    run = runner(MODEL, keep_io_types=keep_io_types)
+    run(1, 2)
+    assert not recwarn
+    run(value, 2)
+    run(value, 3)
+    (warning,) = recwarn
+    assert culprit in str(warning.message) and "--inputs" in str(warning.message)
+
+
+def test_infinities_that_are_no_overflow_pass_quietly(recwarn):
+    runner(MODEL)(np.inf, 1)
+    masked = MODEL.replace("gain = {1, 1}", "mask = {0, -inf}").replace(
+        "LayerNormalization(hidden, gain)", "Add(hidden, mask)"
+    )
+    runner(masked)(1, 2)
+    assert not recwarn
+
+
+def test_an_engine_that_narrows_by_itself_is_explained_in_float32():
+    model = load(parse(MODEL))
+    prepare(model, "cuda")
+    watch = OverflowWatch(model.graph, float32_tensors(model.graph, "fp16"))
+    with pytest.warns(RuntimeWarning, match="the tensor 'hidden'"):
+        watch.check({model.graph.inputs[0]: np.float32([[5e3, 2]])}, [np.float32([[np.nan, np.nan]])])
