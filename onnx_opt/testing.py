@@ -14,7 +14,6 @@ from onnx_opt.rewriter.errors import MismatchError, NotVerifiedError, Unsupporte
 from onnx_opt.rewriter.io.files import ModelSource, load
 from onnx_opt.rewriter.manager import PassLike
 from onnx_opt.verification.engines import choose_engines
-from onnx_opt.verification.feeds import generate_feeds
 from onnx_opt.verification.trial import Trial
 
 __all__ = ["check"]
@@ -51,11 +50,11 @@ def check(
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise AssertionError(f"the result is not valid: {error}") from error
     try:
-        trial = Trial(before, after, engine=choose_engines(None)[0], tolerance=tolerance)
+        trial = Trial(before, after, engine=choose_engines(None)[0], tolerance=tolerance, strict=True)
         if feeds:
             trial.run(feeds)
         else:
-            trial.run_any(generate_feeds(before), 2)
+            trial.explore(before, 2, unusual=False)
     except (MismatchError, NotVerifiedError, UnsupportedError) as error:
         raise AssertionError(str(error)) from error
     return after

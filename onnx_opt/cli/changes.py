@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from onnx_opt.cli.terminal import print_json, print_table, say, size_text
-from onnx_opt.cli.verify import verdict
+from onnx_opt.cli.verify import say_verdict
 from onnx_opt.optimization.optimizer import Outcome
 from onnx_opt.reports.summary import count_operators, count_weights
 from onnx_opt.rewriter import Model
@@ -57,7 +57,7 @@ class Changes:
         changed = [(name, old, new) for name, (old, new) in self._operator_rows() if old != new]
         print_table(("", "Before", "After"), [*changed, *self._totals()], right=(1, 2))
         if verification:
-            say(verdict(verification))
+            say_verdict(verification)
         say(f"Wrote {self.output}")
 
     def write_report(self, path: Path) -> None:
@@ -70,6 +70,8 @@ class Changes:
         page.table("Passes", _PASS_COLUMNS, self._pass_rows(idle=True), right=(1, 2, 3))
         if self.outcome.declines:
             page.table("Declined rewrites", ("Pass", "Node", "Reason"), self.outcome.declines)
+        if verification and verification.uncovered:
+            page.table("Not covered by verification", ("What",), [(line,) for line in verification.uncovered])
         page.write(path)
 
     def _totals(self) -> list[tuple[str, object, object]]:

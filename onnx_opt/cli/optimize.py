@@ -9,7 +9,7 @@ import typer
 
 from onnx_opt.cli import arguments
 from onnx_opt.cli.arguments import names
-from onnx_opt.cli.terminal import progress
+from onnx_opt.cli.terminal import note, progress
 
 
 def optimize(
@@ -65,8 +65,9 @@ def optimize(
     shapes, sizes = arguments.parse_shapes(input_shape), arguments.parse_dims(dim)
 
     from onnx_opt.cli.changes import Changes, Snapshot
-    from onnx_opt.feeds.files import read_checked_feeds
     from onnx_opt.optimization import optimizer
+    from onnx_opt.optimization.edits import Edits
+    from onnx_opt.passes.opset.runtimes import moved_to_the_cpu
     from onnx_opt.rewriter.io.files import load, save
 
     arguments.require_outputs(output, apart_from=[inputs])
@@ -74,9 +75,11 @@ def optimize(
         loaded = load(model)
         arguments.require_outputs(report, apart_from=[model, output, inputs, *loaded.data_files])
         before = Snapshot.of(loaded)
-        edits = optimizer.Edits(shapes, sizes, names(cut_inputs), names(cut_outputs), freeze_initializers)
-        edits.apply(loaded)
-        feeds = read_checked_feeds(inputs, loaded) if inputs else None
+        edits = Edits(shapes, sizes, names(cut_inputs), names(cut_outputs), freeze_initializers)
+        edited = edits.apply(loaded)
+        feeds = edited.read_feeds(inputs) if inputs else None
+        unshaped = edited.cut if verify and shapes else None
+        del edited  # its copies would keep the weights that passes replace
         wanted = None if passes is None else names(passes)
         chosen = optimizer.plan(
             wanted, names(skip), target, opset, precision, keep_io_types=keep_io_types, samples=feeds or ()
@@ -87,6 +90,7 @@ def optimize(
             keep=names(keep),
             fold_limit=fold_limit,
             verify=verify,
+            unshaped=unshaped,
             feeds=feeds,
             explain=explain,
             step=step,
@@ -94,6 +98,11 @@ def optimize(
         edits.finish(loaded)
         step("saving")
         save(loaded, output, external_data=external_data)
+    if ops := moved_to_the_cpu(loaded, before.opset):
+        note(
+            f"note: in opset {loaded.opset}, some versions of ONNX Runtime's CUDA provider run {', '.join(ops)} on the "
+            "CPU; if you deploy there, time the model against its original"
+        )
     changes = Changes(model, output, before, Snapshot.of(loaded), outcome)
     if report:
         changes.write_report(report)

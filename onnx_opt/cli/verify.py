@@ -14,6 +14,8 @@ from onnx_opt.cli.terminal import print_json, print_table, progress, say, shapes
 if TYPE_CHECKING:
     from onnx_opt.verification.trial import Verification
 
+_LISTED_GAPS = 8
+
 
 def verify(
     original: Annotated[Path, typer.Argument(metavar="A", help="The original model.", show_default=False)],
@@ -43,10 +45,12 @@ def verify(
     from onnx_opt.feeds.files import read_checked_feeds
     from onnx_opt.rewriter.errors import MismatchError, NotVerifiedError
     from onnx_opt.rewriter.io.files import load
+    from onnx_opt.rewriter.io.spill import page_out
 
     try:
         with progress("Verifying"):
             first = load(original)
+            page_out(first.graph)
             feeds = read_checked_feeds(inputs, first) if inputs else None
             result = verification.verify(
                 first, candidate, feeds=feeds, input_shapes=shapes, tolerance=tolerance, engine=engine
@@ -62,12 +66,18 @@ def verify(
         return
     rows = [(shapes_text(feed.shapes), f"{max(feed.errors.values(), default=0):.1e}") for feed in result.feeds]
     print_table(("Inputs", "Largest error"), rows, right=(1,))
-    say(verdict(result))
+    say_verdict(result)
 
 
-def verdict(result: Verification) -> str:
+def say_verdict(result: Verification) -> None:
     largest = max((error for feed in result.feeds for error in feed.errors.values()), default=0)
     within = (
         f"the tolerance of {result.tolerance:g}" if largest <= result.tolerance else "the original's rounding noise"
     )
-    return f"Verified with {result.engine} on {len(result.feeds)} feed(s): error {largest:.1e}, within {within}."
+    say(f"Verified with {result.engine} on {len(result.feeds)} feed(s): error {largest:.1e}, within {within}.")
+    for line in result.accepted:
+        say(f"Accepted: {line}.")
+    for line in result.uncovered[:_LISTED_GAPS]:
+        say(f"Not covered: {line}.")
+    if len(result.uncovered) > _LISTED_GAPS:
+        say(f"Not covered: {len(result.uncovered) - _LISTED_GAPS} more, which --json lists.")

@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from onnx_opt.feeds.files import conform_feeds
+from onnx_opt.optimization.edits import Edits
 from onnx_opt.optimization.plugins import find_passes
 from onnx_opt.passes import get, pipeline
 from onnx_opt.passes.opset import ConvertOpset
-from onnx_opt.passes.surgery import interface
 from onnx_opt.rewriter import Model, Node, Options, Pass, PassManager
 from onnx_opt.rewriter.errors import InputError, unknown_name
 from onnx_opt.rewriter.io.files import ModelSource, load
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from onnx_opt.verification.trial import Verification
 
 _PIPELINE_NAME = "default"
+_LISTED_GAPS = 3
 
 
 def optimize(
@@ -57,18 +57,30 @@ def optimize(
     freeze_initializers: treat inputs that have a default as constants.
     keep: names of nodes to leave as they are.
     fold_limit: how many bytes folding one node may add.
-    feeds: sample inputs, for `precision` and `verify`.
+    feeds: sample inputs, for `precision` and `verify`. With a cut, they may be those of the whole model.
     verify: compare the result with the original, and raise a MismatchError that names the pass at fault.
+        A warning tells what the comparison did not cover.
     explain: called with one line for each rule that matched a remaining node and declined.
     """
     result = load(model)
     edits = Edits(input_shapes or {}, dims or {}, _listed(cut_inputs), _listed(cut_outputs), freeze_initializers)
-    edits.apply(result)
-    samples = None if feeds is None else conform_feeds(feeds, result)
+    edited = edits.apply(result)
+    samples = None if feeds is None else edited.feeds(feeds)
+    unshaped = edited.cut if verify and input_shapes else None
+    del edited  # its copies would keep the weights that passes replace
     chosen = plan(passes, skip, target, opset, precision, keep_io_types=keep_io_types, samples=samples or ())
     outcome = apply(
-        result, chosen, keep=keep, fold_limit=fold_limit, verify=verify, feeds=samples, explain=bool(explain)
+        result,
+        chosen,
+        keep=keep,
+        fold_limit=fold_limit,
+        verify=verify,
+        unshaped=unshaped,
+        feeds=samples,
+        explain=bool(explain),
     )
+    if outcome.verification and outcome.verification.uncovered:
+        warnings.warn(f"verified, but {'; '.join(outcome.verification.uncovered[:_LISTED_GAPS])}", stacklevel=2)
     edits.finish(result)
     if explain:
         for decline in outcome.declines:
@@ -90,34 +102,6 @@ class Outcome:
     statistics: list[PassStatistics]
     declines: list[Decline]
     verification: Verification | None
-
-
-@dataclass(frozen=True)
-class Edits:
-    """The changes to a model's interface that come before any pass."""
-
-    input_shapes: Mapping[str, Sequence[int | str]]
-    dims: Mapping[str, int | str]
-    cut_inputs: Sequence[str]
-    cut_outputs: Sequence[str]
-    freeze_initializers: bool
-
-    def apply(self, model: Model) -> None:
-        if self.freeze_initializers:
-            interface.freeze_initializers(model)
-        interface.cut(model, self.cut_inputs, self.cut_outputs)
-        interface.set_input_shapes(model, self.input_shapes, self.dims)
-        if blocking := [tensor.name for tensor in interface.overridable_inputs(model) if tensor.outputs]:
-            warnings.warn(
-                f"{len(blocking)} initializer(s), such as {blocking[0]!r}, are also inputs that callers may override, "
-                "so they cannot be folded or fused; --freeze-initializers makes them constants",
-                stacklevel=3,
-            )
-
-    def finish(self, model: Model) -> None:
-        """Passes may have shown more of the outputs' new shapes."""
-        if self.input_shapes or self.dims or self.cut_inputs or self.cut_outputs:
-            interface.declare_outputs(model)
 
 
 def plan(
@@ -153,36 +137,39 @@ def apply(
     keep: Iterable[str] = (),
     fold_limit: int | None = None,
     verify: bool = False,
+    unshaped: Model | None = None,
     feeds: Sequence[Mapping[str, Any]] | None = None,
     explain: bool = False,
     step: Callable[[str], None] = lambda _: None,
 ) -> Outcome:
-    """Run the passes on the model, in place. `step` is told what is being done."""
+    """Run the passes on the model, in place. `step` is told what is being done.
+
+    unshaped: the model before its inputs got other shapes, against which `verify` checks that edit.
+    """
     fold_limit = DEFAULT_FOLD_LIMIT if fold_limit is None else fold_limit
     options = Options(fold_limit=fold_limit, keep=_node_names(model, _listed(keep)))
-    original = model.copy() if verify else None
+    checker = None
+    if verify:
+        from onnx_opt.optimization.checking import Checker  # brings in the runtime
+
+        checker = Checker(model, passes, options, unshaped)
+
+    def before(each: Pass, current: Model) -> None:
+        step(each.name)
+        if checker:
+            checker.before(each, current)
+
     declines: dict[tuple[Pass, Node, str], None] = {}
     on_decline = (lambda *decline: declines.setdefault(decline)) if explain else None
-    manager = PassManager(passes, options=options, before=lambda each, _: step(each.name), on_decline=on_decline)
+    manager = PassManager(
+        passes, options=options, before=before, after=checker.after if checker else None, on_decline=on_decline
+    )
     statistics = manager.run(model)
     remaining = [Decline(each.name, node.label, reason) for each, node, reason in declines if node.graph is not None]
-    if original is None:
+    if checker is None:
         return Outcome(statistics, remaining, None)
     step("verifying")
-    return Outcome(statistics, remaining, _verify(original, model, passes, options, feeds))
-
-
-def _verify(
-    original: Model, result: Model, passes: Sequence[Pass], options: Options, feeds: Sequence[Mapping[str, Any]] | None
-) -> Verification:
-    from onnx_opt.verification import verify
-    from onnx_opt.verification.blame import blame
-    from onnx_opt.verification.trial import FeedMismatchError
-
-    try:
-        return verify(original, result, feeds=feeds)
-    except FeedMismatchError as found:
-        raise blame(original, passes, options, found) from None
+    return Outcome(statistics, remaining, checker.verify(model, feeds))
 
 
 def _node_names(model: Model, names: Sequence[str]) -> frozenset[str]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from onnx_opt.feeds.files import conform_feeds
-from onnx_opt.passes.surgery.interface import required_inputs, set_input_shapes
+from onnx_opt.passes.surgery.interface import declare_input_shapes, required_inputs
 from onnx_opt.rewriter import Model
 from onnx_opt.rewriter.errors import InputError, NotVerifiedError, UnsupportedError
 from onnx_opt.rewriter.io.declarations import plain_shape
 from onnx_opt.rewriter.io.files import ModelSource, load
+from onnx_opt.rewriter.io.spill import page_out
 from onnx_opt.verification.engines import Feed, choose_engines
-from onnx_opt.verification.feeds import generate_feeds
+from onnx_opt.verification.freed import check_freed
 from onnx_opt.verification.trial import Trial, Verification
 
 _GENERATED_FEEDS = 3
@@ -28,28 +30,48 @@ def verify(
 ) -> Verification:
     """Check that two models give the same outputs. Raises MismatchError if not, and NotVerifiedError if it cannot tell.
 
-    feeds: by default three are generated, with other sizes for each wherever `input_shapes` leaves them free.
-    tolerance: the largest error, relative to an output's magnitude. By default it follows the models' precision,
+    The result's `uncovered` lists what the feeds did not show, such as a branch that never ran.
+
+    feeds: by default they are generated, with short and long sizes wherever `input_shapes` leaves them free.
+    tolerance: the largest error, relative to each part of an output. By default it follows the models' precision,
         and is wider where rounding the original's own weights moves its outputs further.
     engine: "onnxruntime" or "builtin". By default the first that is installed and runs both models.
     """
     if tolerance is not None and not tolerance >= 0:
         raise InputError(f"the tolerance cannot be {tolerance}; give a number such as 1e-4")
-    engines, first, second = choose_engines(engine), load(original), load(candidate)
+    engines = choose_engines(engine)
+    first = _loaded(original)
+    second = _loaded(candidate)
     given = None if feeds is None else conform_feeds(feeds, first)
     template = _template(first, second, input_shapes or {})
     reasons = []
     for name in engines:
         try:
             trial = Trial(first, second, engine=name, tolerance=tolerance)
-            result = trial.run(given) if given else trial.run_any(generate_feeds(template), _GENERATED_FEEDS)
+            result = trial.run(given) if given else trial.explore(template, _GENERATED_FEEDS)
+            uncovered = check_freed(name, first, second, template, trial.tolerance)
         except UnsupportedError as error:
             reasons.append(f"{name} {error}")
             continue
         if not any(feed.informative for feed in result.feeds):
             raise NotVerifiedError("not verified: the original gives an output of only NaN; give realistic inputs")
-        return result
+        return replace(result, uncovered=result.uncovered + uncovered)
     raise NotVerifiedError(f"not verified: {'; '.join(reasons)}")
+
+
+def verify_freed(original: Model, candidate: Model, done: Verification) -> list[str]:
+    """Check only the dimensions that the candidate frees, as `done` checked the rest. Returns what was not covered."""
+    try:
+        return check_freed(done.engine, original, candidate, _template(original, candidate, {}), done.tolerance)
+    except UnsupportedError as error:
+        return [f"the freed dimensions were not compared with the original: {error}"]
+
+
+def _loaded(source: ModelSource) -> Model:
+    model = load(source)
+    if not isinstance(source, Model):  # otherwise the caller holds the weights anyway
+        page_out(model.graph)
+    return model
 
 
 def _template(original: Model, candidate: Model, input_shapes: Mapping[str, Sequence[int | str]]) -> Model:
@@ -64,5 +86,5 @@ def _template(original: Model, candidate: Model, input_shapes: Mapping[str, Sequ
                 for ours, theirs in zip(own, other, strict=True)
             ]
     template = original.copy()
-    set_input_shapes(template, shapes | dict(input_shapes), {})
+    declare_input_shapes(template, shapes | dict(input_shapes), {})
     return template

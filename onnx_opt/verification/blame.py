@@ -9,7 +9,9 @@ from contextlib import suppress
 from onnx_opt.rewriter import Model, Options, Pass, PassManager, Tensor
 from onnx_opt.rewriter.errors import MismatchError, NotVerifiedError, OnnxOptError, UnsupportedError
 from onnx_opt.rewriter.manager import PassLike
+from onnx_opt.verification.chance import TOLERANCES, coarsest_precision, with_same_seeds
 from onnx_opt.verification.difference import difference
+from onnx_opt.verification.engines import run_once
 from onnx_opt.verification.trial import FeedMismatchError, Trial
 
 
@@ -45,10 +47,10 @@ def _first_wrong_tensor(before: Model, after: Model, found: FeedMismatchError) -
     shared = [name for name in new if name in old]
     before.graph.outputs, after.graph.outputs = [old[name] for name in shared], [new[name] for name in shared]
     with suppress(OnnxOptError):
-        trial = Trial(before, after, engine=found.engine, tolerance=None)
-        expected, actual = trial.expected(found.feed), trial.actual(found.feed)
+        tolerance = TOLERANCES[coarsest_precision(before, after)]
+        expected, actual = (run_once(found.engine, model, found.feed) for model in with_same_seeds(before, after))
         for name in shared:
-            if difference(actual[name], expected[name]).exceeds(trial.tolerance):
+            if difference(actual[name], expected[name]).exceeds(tolerance):
                 producer = new[name].producer
                 return f"the tensor {name!r}" + (f", written by {producer.op}" if producer else "")
     return None

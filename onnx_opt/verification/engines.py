@@ -1,25 +1,33 @@
-"""Runs a model exactly as it is written, with no optimization by the engine."""
+"""Runs a model exactly as it is written: with no optimization by the engine, and with each tensor in its own type."""
 
 from __future__ import annotations
 
 import importlib.util
+import json
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from onnx_opt.passes.prepare.preparation import prepare_as_written
-from onnx_opt.rewriter import Model, Variable
+from onnx_opt.passes.simplify.inlining import inline_functions
+from onnx_opt.rewriter import Model, Node, PassManager, Tensor, Variable
 from onnx_opt.rewriter.errors import InputError, ModelError, UnsupportedError
+from onnx_opt.rewriter.inference import infer_graph
+from onnx_opt.rewriter.io.atomic import unfinished
 from onnx_opt.rewriter.io.saving import save_with_data
+from onnx_opt.rewriter.io.spill import release_weights
 from onnx_opt.rewriter.io.writer import to_skeleton
-from onnx_opt.runtime.cpu.engine import CpuEngine
+from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.runtime.cpu.buffers import read_only
+from onnx_opt.runtime.cpu.interpreter import Interpreter
 from onnx_opt.runtime.support import require_support
+from onnx_opt.verification.chance import coarsest_precision, has_random_nodes
 
 Feed: TypeAlias = Mapping[str, Any]
-Runner: TypeAlias = Callable[[Feed], list[Any]]
+Outputs: TypeAlias = dict[str, Any]
 
 # Larger weights reach ONNX Runtime through a file, which spares several copies of them.
 _LARGEST_IN_MEMORY = 64 * 2**20
@@ -31,65 +39,175 @@ _LACKING = re.compile(
 )
 
 
+class _Backend(Protocol):
+    def run(self, feed: Feed) -> list[Any]: ...
+
+    def close(self) -> set[str]:
+        """Free the weights. Returns the names of the nodes that ran, where the model has subgraphs."""
+
+
+class Runner:
+    """One model in one engine, which holds its weights from the first run until `close`.
+
+    Raises UnsupportedError for what the engine lacks, and another OnnxOptError for a fault.
+    """
+
+    def __init__(self, engine: str, model: Model) -> None:
+        self.visited: set[str] = set()
+        self._model = model
+        self._open = _BACKENDS[engine]
+        self._backend: _Backend | None = None
+        self._is_random = has_random_nodes(model)
+
+    def open(self) -> _Backend:
+        self._backend = self._backend or self._open(self._model)
+        return self._backend
+
+    def run(self, feed: Feed) -> Outputs:
+        try:
+            results = self.open().run(_fitted(feed, self._model))
+        finally:
+            if self._is_random:  # so that each run draws the same numbers, whatever ran before it
+                self.close()
+        return dict(zip((tensor.name for tensor in self._model.graph.outputs), results, strict=True))
+
+    def close(self) -> None:
+        if self._backend is not None:
+            self.visited |= self._backend.close()
+            self._backend = None
+            release_weights(self._model.graph)
+
+
+def run_once(engine: str, model: Model, feed: Feed) -> Outputs:
+    with closing(Runner(engine, model)) as runner:
+        return runner.run(feed)
+
+
 def choose_engines(engine: str | None) -> list[str]:
     """The engines to try, in order."""
-    installed = [name for name in _OPENERS if name == "builtin" or importlib.util.find_spec(name)]
+    installed = [name for name in _BACKENDS if name == "builtin" or importlib.util.find_spec(name)]
     if engine is None:
         return installed
-    if engine not in _OPENERS:
-        raise InputError(f"unknown engine {engine!r}; choose {' or '.join(_OPENERS)}")
+    if engine not in _BACKENDS:
+        raise InputError(f"unknown engine {engine!r}; choose {' or '.join(_BACKENDS)}")
     if engine not in installed:
         raise UnsupportedError("ONNX Runtime is not installed; run `pip install onnxruntime`")
     return [engine]
 
 
-def open_runner(engine: str, model: Model) -> Runner:
-    """It and the runner raise UnsupportedError for what the engine lacks, and another OnnxOptError for a fault."""
-    return _OPENERS[engine](model)
+class Builtin:
+    def __init__(self, model: Model) -> None:
+        model = model.copy()
+        prepare_as_written(model)
+        require_support(model.graph)
+        self._interpreter = Interpreter(model.graph)
+        self._inputs = [tensor for tensor in model.graph.inputs if isinstance(tensor, Variable)]
+        self._visited: set[str] = set()
+
+    def run(self, feed: Feed, observe: Callable[[Tensor, Any], None] | None = None) -> list[Any]:
+        values = {x: read_only(feed.get(x.name, x.default and x.default.values)) for x in self._inputs}
+        return self._interpreter.run(dict(values.items()), observe or self._note)
+
+    def close(self) -> set[str]:
+        return self._visited
+
+    def _note(self, tensor: Tensor, value: Any) -> None:
+        self._visited.update(node.name for node in tensor.inputs)
 
 
-def _open_builtin(model: Model) -> Runner:
-    model = model.copy()
-    prepare_as_written(model)
-    require_support(model.graph)
-    engine = CpuEngine(model.graph)
-    inputs = [tensor for tensor in model.graph.inputs if isinstance(tensor, Variable)]
+class _OnnxRuntime:
+    def __init__(self, model: Model) -> None:
+        import onnxruntime
 
-    def run(feed: Feed) -> list[Any]:
-        return engine.run(
-            {tensor: feed.get(tensor.name, tensor.default and tensor.default.values) for tensor in inputs}
-        )
+        _refuse_known_faults(model, onnxruntime.__version__)
+        self._cleanup = ExitStack()
+        folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        self._cleanup.enter_context(unfinished(folder))
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        options.enable_cpu_mem_arena = False
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Packed weights would be a second copy. MatMulNBits alone is too slow without them.
+        if not any(node.op == "MatMulNBits" for node in model.graph.walk()):
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        # Its profile is the only record of which branches ran.
+        self._profiles = options.enable_profiling = any(model.graph.subgraphs())
+        options.profile_file_prefix = str(folder / "profile")
+        try:
+            source = _stored(_with_real_halves(model), folder)
+            with _translated_errors():
+                self._session = onnxruntime.InferenceSession(
+                    source, options, providers=["CPUExecutionProvider"], enable_fallback=0
+                )
+        except BaseException:
+            self._cleanup.close()
+            raise
 
-    return run
-
-
-def _open_onnxruntime(model: Model) -> Runner:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.enable_cpu_mem_arena = 4, False
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    with _stored(model) as source, _translated_errors():
-        session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"], enable_fallback=0)
-
-    def run(feed: Feed) -> list[Any]:
+    def run(self, feed: Feed) -> list[Any]:
         with _translated_errors():
-            return list(session.run(None, dict(feed)))
+            return list(self._session.run(None, dict(feed)))
 
-    return run
+    def close(self) -> set[str]:
+        with self._cleanup:
+            events = (
+                json.loads(Path(self._session.end_profiling()).read_bytes(), strict=False) if self._profiles else []
+            )
+            del self._session
+        return {event["name"].removesuffix("_kernel_time") for event in events}
 
 
-@contextmanager
-def _stored(model: Model) -> Iterator[bytes | Path]:
+def _refuse_known_faults(model: Model, version: str) -> None:
+    if version == "1.23.0" and any(node.is_op("Attention") for node in model.graph.walk()):
+        raise UnsupportedError("version 1.23.0 computes Attention wrongly; run `pip install --upgrade onnxruntime`")
+
+
+def _with_real_halves(model: Model) -> Model:
+    """A copy in which ONNX Runtime rounds every float16 result.
+
+    Its CPU provider computes most float16 nodes in float32, and drops the casts between them. It also widens a lone
+    node that it could run in float16, but not two in a row. So each result passes through two Identity nodes.
+    """
+    if coarsest_precision(model) != dtypes.FLOAT16:
+        return model
+    model = model.copy()
+    if model.functions:
+        PassManager([inline_functions]).run(model)
+    infer_graph(model.graph)
+    opset = model.opsets.setdefault("", 13)
+    for graph in (model.graph, *model.graph.subgraphs(recursive=True)):
+        nodes = []
+        for node in graph.nodes:
+            nodes.append(node)
+            for index, result in enumerate(node.outputs):
+                if result.dtype == dtypes.FLOAT16 and result.name and not node.is_op("Constant"):
+                    raw, held = (Variable(f"{result.name}_{stage}") for stage in ("raw", "held"))
+                    node.outputs[index] = raw
+                    nodes.append(Node("Identity", "", {}, [raw], [held], opset=opset))
+                    nodes.append(Node("Identity", "", {}, [held], [result], opset=opset))
+        graph.nodes = nodes
+        graph.claim()
+    return model
+
+
+def _stored(model: Model, folder: Path) -> bytes | Path:
     skeleton = to_skeleton(model)
     if sum(payload.nbytes for _, payload in skeleton.weights()) <= _LARGEST_IN_MEMORY:
-        yield skeleton.join().SerializeToString()
-        return
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "model.onnx")
-        save_with_data(skeleton, path, (), text_format=None)
-        yield path
+        return skeleton.join().SerializeToString()
+    save_with_data(skeleton, folder / "model.onnx", (), text_format=None)
+    return folder / "model.onnx"
+
+
+def _fitted(feed: Feed, model: Model) -> Feed:
+    """The feed for a model that may take its floats in another precision, or fewer inputs."""
+    types = {tensor.name: tensor.dtype for tensor in model.graph.inputs}
+    return {
+        name: value.astype(types[name], copy=False)
+        if dtypes.is_float(types.get(name)) and dtypes.is_float(value.dtype)
+        else value
+        for name, value in feed.items()
+    }
 
 
 @contextmanager
@@ -102,4 +220,4 @@ def _translated_errors() -> Iterator[None]:
         raise kind(message if len(message) <= _LONGEST_MESSAGE else f"...{message[-_LONGEST_MESSAGE:]}") from error
 
 
-_OPENERS = {"onnxruntime": _open_onnxruntime, "builtin": _open_builtin}
+_BACKENDS: dict[str, Callable[[Model], _Backend]] = {"onnxruntime": _OnnxRuntime, "builtin": Builtin}

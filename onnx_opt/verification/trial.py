@@ -1,12 +1,10 @@
-"""One comparison of two models, on one engine."""
+"""One comparison of two models, on one engine, which holds one of them at a time."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,14 +12,12 @@ from onnx_opt.passes.surgery.interface import required_inputs
 from onnx_opt.rewriter import Model, Variable
 from onnx_opt.rewriter.errors import MismatchError, NotVerifiedError, OnnxOptError, UnsupportedError
 from onnx_opt.rewriter.ir import dtypes
-from onnx_opt.verification.chance import TOLERANCES, coarsest_precision, rounded_otherwise, with_same_seeds
-from onnx_opt.verification.difference import Difference, difference, is_all_nan
-from onnx_opt.verification.engines import Feed, Runner, open_runner
-from onnx_opt.verification.feeds import feed_shapes
-
-# An error passes as rounding if it is at most this many times what one of a few other roundings causes.
-_NOISE_FACTOR, _ROUNDINGS = 4, 3
-_LARGEST_NOISE = 0.25
+from onnx_opt.verification import coverage, noise, order, saturation
+from onnx_opt.verification.chance import TOLERANCES, coarsest_precision, with_same_seeds
+from onnx_opt.verification.difference import SMALLEST_SCALE, Difference, difference
+from onnx_opt.verification.engines import Feed, Outputs, Runner
+from onnx_opt.verification.feeds import Case, Explorer, feed_shapes, inputs_text
+from onnx_opt.verification.ties import with_same_decisions
 
 
 @dataclass(frozen=True)
@@ -41,6 +37,10 @@ class Verification:
     engine: str
     tolerance: float
     feeds: list[FeedResult]
+    uncovered: list[str] = field(default_factory=list)
+    """What the feeds did not show, such as a branch that never ran."""
+    accepted: list[str] = field(default_factory=list)
+    """Differences that are no fault, such as near ties."""
 
 
 class FeedMismatchError(MismatchError):
@@ -50,140 +50,225 @@ class FeedMismatchError(MismatchError):
     engine: str
 
 
-class Trial:
-    """Raises UnsupportedError if the engine cannot compare the models, and MismatchError if they differ."""
+@dataclass
+class _Comparison:
+    case: Case
+    errors: dict[str, float]
+    wrong: dict[str, Difference]
+    actual: Outputs
+    """Kept only while something is wrong."""
 
-    def __init__(self, original: Model, candidate: Model, *, engine: str, tolerance: float | None) -> None:
-        self._engine, self._allows_noise = engine, tolerance is None
+
+class Trial:
+    """Raises UnsupportedError if the engine cannot compare the models, and MismatchError if they differ.
+
+    strict: excuse no near tie, other order or avoided overflow.
+    """
+
+    def __init__(
+        self, original: Model, candidate: Model, *, engine: str, tolerance: float | None, strict: bool = False
+    ) -> None:
+        self._engine = engine
+        self._allows_noise = tolerance is None
+        self._strict = strict
         self._precision = coarsest_precision(original, candidate)
         self.tolerance = TOLERANCES[self._precision] if tolerance is None else tolerance
-        self._original, self._candidate = with_same_seeds(original, candidate)
         self._faulty = _interface_fault(original, candidate)
-        with _as_unsupported("cannot run the original"):
-            self._run_original = open_runner(engine, self._original)
-        self._run_candidate: Runner | None = None
+        self._names = [tensor.name for tensor in original.graph.outputs]
+        added = [tensor.name for tensor in candidate.graph.outputs if tensor.name not in self._names]
+        self._uncovered = [f"output {name!r} is new, so there is nothing to compare it with" for name in added]
+        self._accepted: list[str] = []
+        self._sigmoids = saturation.sigmoids(original).keys()
+        self._probed = [name for name in saturation.sigmoids(candidate) if name in self._sigmoids]
+        seeded = with_same_seeds(original, candidate)
+        self._original, self._candidate = (saturation.with_logits(model, self._probed) for model in seeded)
 
     def run(self, feeds: Iterable[Feed]) -> Verification:
         """Compare on each of these feeds."""
-        results = [self._compare(feed, self.expected(feed)) for feed in feeds]
-        return Verification(self._engine, self.tolerance, results)
+        with self._running_original() as run, _as_unsupported("cannot run the original"):
+            cases = [Case(feed, run(feed)) for feed in feeds]
+        return self._judge(cases)
 
-    def run_any(self, feeds: Iterable[Feed], count: int) -> Verification:
-        """Compare on the first `count` feeds that the original accepts and gives numbers for."""
-        results: list[FeedResult] = []
-        refusals = []
-        for feed in feeds:
-            feed = self._overriding(feed) if len(results) == 1 else feed
-            try:
-                expected = self.expected(feed)
-            except UnsupportedError as error:
-                refusals.append(f" ({error.__cause__})")
-                continue
-            results.append(self._compare(feed, expected))
-            if sum(result.informative for result in results) == count:
-                break
-        if not results:
-            cause = "".join(refusals[:1])
+    def explore(self, template: Model, count: int, *, unusual: bool = True) -> Verification:
+        """Compare on `count` ordinary feeds for the inputs of `template`, and on unusual ones."""
+        with self._running_original() as run:
+            explorer = Explorer(template, run)
+            explorer.add_ordinary(count, self._overrides())
+            if unusual:
+                # A model in 16 bits is only meant for the magnitudes that it was converted for.
+                explorer.add_unusual(vary_magnitude=self._precision == dtypes.FLOAT32)
+        if not explorer.cases:
+            cause = "".join(f" ({error})" for error in explorer.refusals[:1])
             raise UnsupportedError(f"cannot run the original on generated inputs{cause}; give inputs or their shapes")
-        return Verification(self._engine, self.tolerance, results)
+        self._uncovered += coverage.narrow_dimensions(template, explorer.cases)
+        return self._judge(explorer.cases)
 
-    def expected(self, feed: Feed) -> dict[str, Any]:
-        with _as_unsupported("cannot run the original"):
-            return _named(self._original, self._run_original(feed))
+    @contextmanager
+    def _running_original(self) -> Iterator[Callable[[Feed], Outputs]]:
+        with self._running(self._original) as runner:
+            with _as_unsupported("cannot run the original"):
+                runner.open()
+            yield lambda feed: self._worth_comparing(runner.run(feed))
 
-    def actual(self, feed: Feed) -> dict[str, Any]:
+    @contextmanager
+    def _running(self, model: Model) -> Iterator[Runner]:
+        traced = coverage.with_traced_subgraphs(model)
+        with closing(Runner(self._engine, traced)) as runner:
+            yield runner
+        self._uncovered += coverage.idle_subgraphs(model.graph, traced.graph, runner.visited)
+
+    def _worth_comparing(self, outputs: Outputs) -> Outputs:
+        """Logits count only where their Sigmoid is too near to 0 or to 1 to show anything."""
+        for name in self._probed:
+            values = outputs[name].astype(np.float32, copy=False)
+            if np.minimum(values, 1 - values).max(initial=0) > SMALLEST_SCALE:
+                del outputs[saturation.logits_name(name)]
+        return outputs
+
+    def _judge(self, cases: list[Case]) -> Verification:
+        if self._faulty:
+            raise self._mismatch(self._faulty, cases[0].feed)
+        with self._running(self._candidate) as runner:
+            comparisons = [self._compare(case, self._actual(runner, case.feed)) for case in cases]
+        if suspects := [each for each in comparisons if each.wrong]:
+            self._require_repeatable(suspects[0].case.feed)
+            # Most mismatches are real, and the first feed then spares the work on the others.
+            dropped = [*self._settle(suspects[:1]), *self._settle(suspects[1:])]
+            comparisons = [each for each in comparisons if not any(each is other for other in dropped)]
+        cases = [each.case for each in comparisons]
+        visible = [name for name in self._names if name not in self._probed]
+        uncovered = [*self._uncovered, *coverage.idle_outputs(visible, cases)]
+        results = [FeedResult(feed_shapes(each.case.feed), each.errors, each.case.informative) for each in comparisons]
+        return Verification(self._engine, self.tolerance, results, _unique(uncovered), _unique(self._accepted))
+
+    def _actual(self, runner: Runner, feed: Feed) -> Outputs:
         try:
-            self._run_candidate = self._run_candidate or open_runner(self._engine, self._candidate)
-            return _named(self._candidate, self._run_candidate(_fitted(feed, self._candidate)))
+            return runner.run(feed)
         except UnsupportedError as error:
             raise UnsupportedError(f"cannot run the new model ({error})") from error
         except OnnxOptError as error:
-            raise self._mismatch(
-                f"the original runs in {self._engine}, but the new model fails ({error})", feed
-            ) from error
+            problem = f"the original runs in {self._engine}, but the new model fails ({error})"
+            raise self._mismatch(f"{problem}, given {inputs_text(feed)}", feed) from error
 
-    def _compare(self, feed: Feed, expected: dict[str, Any]) -> FeedResult:
-        if self._faulty:
-            raise self._mismatch(self._faulty, feed)
-        shapes, actual = feed_shapes(feed), self.actual(feed)
-        found = {name: difference(actual[name], want) for name, want in expected.items()}
-        if wrong := {name: each for name, each in found.items() if each.exceeds(self.tolerance)}:
-            self._require_repeatable(feed)
-            for name, each in self._beyond_noise(wrong, feed).items():
-                inputs = ", ".join(f"{key}{shape}" for key, shape in shapes.items()) or "no inputs"
-                raise self._mismatch(f"output {name!r} {each.detail}, given {inputs}", feed)
-        informative = not any(map(is_all_nan, expected.values()))
-        return FeedResult(shapes, {name: each.error for name, each in found.items()}, informative)
+    def _differences(self, actual: Outputs, expected: Outputs) -> dict[str, Difference]:
+        return {
+            name: difference(actual[name], want, least_scale=SMALLEST_SCALE if name in self._sigmoids else 0)
+            for name, want in expected.items()
+            # Logits in another layout cannot be compared.
+            if name in self._names or actual[name].shape == want.shape
+        }
 
-    def _require_repeatable(self, feed: Feed) -> None:
-        first, second = (open_runner(self._engine, self._original)(feed) for _ in range(2))
-        if difference(first, second).exceeds(self.tolerance):
-            raise NotVerifiedError("not verified: two runs of the original differ; give its random operators a seed")
+    def _compare(self, case: Case, actual: Outputs) -> _Comparison:
+        found = self._differences(actual, case.expected)
+        wrong = {name: each for name, each in found.items() if each.exceeds(self.tolerance)}
+        errors = {name: found[name].error for name in self._names}
+        return _Comparison(case, errors, wrong, actual if wrong else {})
 
-    def _beyond_noise(self, wrong: dict[str, Difference], feed: Feed) -> dict[str, Difference]:
-        """Models that quantize at run time, or that subtract near-equal numbers, magnify any rounding."""
-        if not self._allows_noise:
-            return wrong
-        baseline, left = _named(self._original, open_runner(self._engine, self._original)(feed)), dict(wrong)
-        is_chaotic = False
-        for seed in range(_ROUNDINGS):
-            model, moved_feed = rounded_otherwise(self._original, feed, self._precision, seed)
-            try:
-                moved = _named(model, open_runner(self._engine, model)(moved_feed))
-            except OnnxOptError:
-                continue
-            for name in list(left):
-                noise = difference(moved[name], baseline[name]).error
-                if left[name].error <= _NOISE_FACTOR * noise:
-                    is_chaotic |= left.pop(name).error > _LARGEST_NOISE or math.isinf(noise)
-            if not left:
-                break
-        if is_chaotic and not left:
+    def _settle(self, suspects: list[_Comparison]) -> list[_Comparison]:
+        """Excuse what is no fault, and raise for the rest. Returns the unusual feeds that prove nothing."""
+        baselines = [each.case.expected for each in suspects]
+        if not self._strict:
+            for each in suspects:
+                self._excuse(each)
+        chaotic = self._excuse_noise(suspects, baselines) if self._allows_noise else []
+        for each in suspects:
+            for name, found in each.wrong.items():
+                feed = each.case.feed
+                raise self._mismatch(f"output {name!r} {found.detail}, given {inputs_text(feed)}", feed)
+        if not all(each.case.optional for each in chaotic):
             raise NotVerifiedError(
                 "not verified: the original's own outputs change widely with rounding, so a fault would not show; "
                 "give realistic inputs, or cut the model at an earlier tensor"
             )
-        return left
+        return chaotic
 
-    def _overriding(self, feed: Feed) -> Feed:
-        """The feed, with other values for the float initializers that both models let callers override."""
+    def _excuse(self, suspect: _Comparison) -> None:
+        case, actual = suspect.case, suspect.actual
+        if expected := saturation.without_overflows(self._original, case.feed, case.expected, actual):
+            self._reconsider(suspect, expected, actual, "the new model is finite where the original overflows")
+        if suspect.wrong:
+            pinned = with_same_decisions(self._engine, self._original, self._candidate, case.feed, self.tolerance)
+            if pinned.fault and not case.optional:
+                raise self._mismatch(f"{pinned.fault}, given {inputs_text(case.feed)}", case.feed)
+            if pinned.outputs:
+                expected = {name: pinned.outputs[name] for name in case.expected}
+                self._reconsider(suspect, expected, actual, "a near tie is decided the other way")
+        if suspect.wrong:
+            names = order.unordered_outputs(self._original)
+            for reordered in order.reorderings(actual, suspect.case.expected, names, list(suspect.wrong)):
+                if suspect.wrong:
+                    self._reconsider(suspect, suspect.case.expected, reordered, "detections come in another order")
+
+    def _reconsider(self, suspect: _Comparison, expected: Outputs, actual: Outputs, reason: str) -> None:
+        """Take this view of the outputs if it explains the worst of their differences."""
+        again = self._compare(replace(suspect.case, expected=expected), actual)
+        before, after = (max((d.error for d in each.wrong.values()), default=0) for each in (suspect, again))
+        if again.wrong.keys() < suspect.wrong.keys() or (after < before / 2 and len(again.wrong) <= len(suspect.wrong)):
+            suspect.case = replace(again.case, expected=expected)
+            suspect.errors, suspect.wrong, suspect.actual = again.errors, again.wrong, actual
+            self._accepted.append(reason)
+
+    def _excuse_noise(self, suspects: list[_Comparison], baselines: list[Outputs]) -> list[_Comparison]:
+        """Models that quantize at run time, or that subtract near-equal numbers, magnify any rounding."""
+        chaotic = []
+        noises: list[list[dict[str, Difference]]] = [[] for _ in suspects]
+        for seed in range(noise.ROUNDINGS):
+            if not any(each.wrong for each in suspects):
+                break
+            rounding = noise.Rounding(self._original, self._precision, seed)
+            with closing(Runner(self._engine, rounding.model)) as runner:
+                for each, baseline, seen in zip(suspects, baselines, noises, strict=True):
+                    if not each.wrong:
+                        continue
+                    try:
+                        seen.append(self._differences(runner.run(rounding.moved_feed(each.case.feed)), baseline))
+                    except OnnxOptError:
+                        continue
+                    for name, found in list(each.wrong.items()):
+                        moves = [one.get(name, Difference()) for one in seen]
+                        explanation = noise.explain(found, moves, self.tolerance, unusual=each.case.optional)
+                        if explanation is not noise.Explanation.NONE:
+                            del each.wrong[name]
+                        if explanation is noise.Explanation.CHAOS:
+                            chaotic.append(each)
+        return chaotic
+
+    def _require_repeatable(self, feed: Feed) -> None:
+        with closing(Runner(self._engine, self._original)) as runner:
+            first = runner.run(feed)
+            if difference(first, runner.run(feed)).exceeds(self.tolerance):
+                raise NotVerifiedError(
+                    "not verified: two runs of the original differ; give its random operators a seed"
+                )
+
+    def _overrides(self) -> Feed:
+        """Other values for the float initializers that both models let callers override."""
         names = {tensor.name for tensor in self._candidate.graph.inputs if isinstance(tensor, Variable)}
-        overrides = {
+        return {
             tensor.name: np.asarray(tensor.default.values * tensor.default.dtype.type(0.75))
             for tensor in self._original.graph.inputs
             if isinstance(tensor, Variable) and tensor.default and tensor.default.dtype.kind == "f"
             if tensor.name in names
         }
-        return {**overrides, **feed}
 
     def _mismatch(self, message: str, feed: Feed) -> FeedMismatchError:
         error = FeedMismatchError(f"mismatch: {message}")
-        error.feed, error.engine = feed, self._engine
+        error.feed = feed
+        error.engine = self._engine
         return error
 
 
 def _interface_fault(original: Model, candidate: Model) -> str | None:
-    for side, before, after in (
-        ("inputs", required_inputs(original), required_inputs(candidate)),
-        ("outputs", original.graph.outputs, candidate.graph.outputs),
-    ):
-        old, new = [tensor.name for tensor in before], [tensor.name for tensor in after]
-        if set(old) != set(new):
-            return f"the new model's {side} are {new} instead of {old}"
-    return None
+    """The new model may have more outputs."""
+    old, new = ([tensor.name for tensor in required_inputs(model)] for model in (original, candidate))
+    if set(old) != set(new):
+        return f"the new model's inputs are {new} instead of {old}"
+    old, new = ([tensor.name for tensor in model.graph.outputs] for model in (original, candidate))
+    return None if set(old) <= set(new) else f"the new model's outputs are {new} instead of {old}"
 
 
-def _named(model: Model, results: list[Any]) -> dict[str, Any]:
-    return dict(zip((tensor.name for tensor in model.graph.outputs), results, strict=True))
-
-
-def _fitted(feed: Feed, model: Model) -> Feed:
-    """The feed for a model that may take its floats in another precision."""
-    floats = {tensor.name: tensor.dtype for tensor in model.graph.inputs if dtypes.is_float(tensor.dtype)}
-    return {
-        name: value.astype(floats[name], copy=False) if name in floats and dtypes.is_float(value.dtype) else value
-        for name, value in feed.items()
-    }
+def _unique(lines: list[str]) -> list[str]:
+    return list(dict.fromkeys(lines))
 
 
 @contextmanager

@@ -12,6 +12,9 @@ from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Dim
 from onnx_opt.rewriter.ir.info import NotKnownError
 
+# A size that depends on data, such as the length of generated speech, is taken to be this many times the inputs'.
+_UNKNOWN_SIZE_FACTOR = 16
+
 
 class Cost(NamedTuple):
     flops: float
@@ -30,8 +33,7 @@ def cost_of(graph: Graph, shapes: Mapping[Variable, tuple[int, ...]]) -> Cost:
         for dim, size in zip(tensor.shape or (), shape, strict=False)
         if isinstance(dim, dims.Sym) and dim.atom
     }
-    # Sizes that inference could not relate to the inputs' are most often equal to one of them.
-    guess = max(free.values(), default=1)
+    guess = max(free.values(), default=1) * _UNKNOWN_SIZE_FACTOR
     sizes = defaultdict(lambda: guess, free)
     flops = 0
     elements = max((dims.evaluate(dims.volume(shape), sizes) for shape in shapes.values()), default=0)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,9 +37,11 @@ class Style:
     positive: bool = False
     """Floats are at least a half, and integers that index nothing are 1."""
     spans: tuple[Span, ...] = ((-1, 1),)
-    """Each float input is drawn from one of these."""
+    """The float inputs take these in turn."""
     edges: bool = False
     """Half of the indices come from the ends of their table, and masks pad the start of a row instead of its end."""
+    smooth: bool = False
+    """Floats come in patches, as in an image. Noise would average out to the same features everywhere."""
     counts: int = 2
     """Integers that index nothing are below this."""
 
@@ -109,6 +113,8 @@ class _Values:
     def __init__(self, shapes: Shapes, style: Style, seed: int) -> None:
         self._shapes = shapes
         self._style = style
+        self._seed = seed
+        self._spans = itertools.cycle(style.spans)
         self._rng = np.random.default_rng(seed)
 
     def feed(self) -> dict[str, Any]:
@@ -130,7 +136,7 @@ class _Values:
         if info.dtype in (dtypes.INT8, dtypes.UINT8):
             return rng.integers(0, 256, shape)
         if not dtypes.is_integer(info.dtype) and info.dtype != dtypes.BOOL:
-            return rng.uniform(*self._span(name), shape)
+            return self._floats(self._span(name), shape)
         rows = _table_rows(tensor)
         if "position" in name and shape:
             return np.broadcast_to(np.arange(shape[-1]) % (rows or shape[-1] or 1), shape)
@@ -140,13 +146,23 @@ class _Values:
             return self._indices(rows, shape)
         if self._style.positive:
             return np.ones(shape)
+        if info.dtype == dtypes.BOOL and math.prod(shape) == 1:  # a flag, which successive feeds flip
+            return np.full(shape, self._seed % 2)
+        if self._style.edges and (compared := _compared_values(tensor)):
+            return rng.choice(compared, shape)
         return rng.integers(0, 2 if info.dtype == dtypes.BOOL else self._style.counts, shape)
+
+    def _floats(self, span: Span, shape: tuple[int, ...]) -> Any:
+        values = self._rng.uniform(*span, shape)
+        if not self._style.smooth or len(shape) < 3:
+            return values
+        patches = values[np.ix_(*(np.arange(size) // _patch(size) for size in shape))]
+        return 0.9 * patches + 0.1 * values
 
     def _span(self, name: str) -> Span:
         if self._style.positive or "scale" in name:
             return 0.5, 1
-        spans = self._style.spans
-        return spans[self._rng.integers(len(spans))] if len(spans) > 1 else spans[0]
+        return next(self._spans)
 
     def _indices(self, rows: int, shape: tuple[int, ...]) -> Any:
         anywhere = self._rng.integers(0, rows, shape)
@@ -155,6 +171,10 @@ class _Values:
         at_edges = np.resize(self._rng.permutation(_EDGE_ROWS), shape) % rows
         is_even = np.resize([True, False], shape)
         return np.where(is_even, at_edges, anywhere)
+
+
+def _patch(size: int) -> int:
+    return max(size // 8, 1)
 
 
 def _padding_mask(shape: tuple[int, ...]) -> Array:
@@ -176,3 +196,9 @@ def _table_rows(indices: Tensor) -> int | None:
                 shape, axis = user.inputs[0].shape or (), user.attrs.get("axis", 0)
                 sizes += [shape[axis]] if -len(shape) <= axis < len(shape) else []
     return min((size for size in sizes if isinstance(size, int)), default=None)
+
+
+def _compared_values(tensor: Tensor) -> list[int]:
+    """The numbers against which the model tests an integer input, such as a sample rate."""
+    others = [other.info for user in tensor.outputs if user.is_op("Equal") for other in user.inputs]
+    return [info.array.item() for info in others if info.is_constant and info.array.size == 1]

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from onnx_opt.rewriter import Constant, Graph, Model, Node, Tensor, Variable
+from onnx_opt.passes.analysis.batches import is_batch_axis
+from onnx_opt.passes.simplify.inlining import inline_functions
+from onnx_opt.passes.simplify.rebatching import rebatch
+from onnx_opt.rewriter import Constant, Graph, Model, Node, PassManager, Tensor, Variable
 from onnx_opt.rewriter.errors import InputError, unknown_name
 from onnx_opt.rewriter.inference import BAD_ARGUMENTS, forget, infer_graph, input_infos, shape_rule_infos
 from onnx_opt.rewriter.io.declarations import declaration, declared_info, plain_shape, redeclare
+from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.adopt import as_dim
 from onnx_opt.rewriter.ir.info import Info
 from onnx_opt.rewriter.ops import definition
@@ -63,16 +68,40 @@ def cut(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
 
 
 def set_input_shapes(model: Model, shapes: Mapping[str, Sequence[Size]], sizes: Mapping[str, Size]) -> None:
-    """Give inputs these shapes, and replace the names in `sizes`. A name that is replaced changes in every input."""
+    """Give inputs these shapes, and replace the names in `sizes`. A name that is replaced changes in every input.
+
+    A batch size that the exporter wrote into the graph is rewritten. A node that needs the old size is refused.
+    """
+    if not shapes:
+        declare_input_shapes(model, shapes, sizes)
+        return
+    _implied_sizes(_inputs_by_name(model, shapes), shapes)
+    changes = _changed_sizes(model, shapes)
+    if batch := _batch_among(changes):
+        _free_batch(model, batch)
+    declare_input_shapes(model, shapes, sizes)
+    _require_other_sizes(model, [change for change in changes if _is_free(change.new)])
+
+
+def forget_sizes(model: Model, axes: Mapping[str, int]) -> None:
+    """Stop declaring the size of one axis of each of these inputs, and change nothing else."""
+    for tensor in required_inputs(model):
+        if tensor.name in axes:
+            _set_size(tensor, axes[tensor.name], dims.unknown())
+    forget(model.graph)
+    _drop_shapes_of_intermediates(model.graph)
+
+
+def declare_input_shapes(model: Model, shapes: Mapping[str, Sequence[Size]], sizes: Mapping[str, Size]) -> None:
+    """`set_input_shapes` for a graph that already suits them."""
     if not shapes and not sizes:
         return
     graph = model.graph
-    inputs = {tensor.name: tensor for tensor in graph.inputs if isinstance(tensor, Variable)}
+    inputs = _inputs_by_name(model, shapes)
     names = {size for tensor in inputs.values() for size in plain_shape(tensor) or () if isinstance(size, str)}
-    for kind, given, known in (("input", shapes, inputs), ("dimension", sizes, names - {"?"})):
-        for name in given:
-            if name not in known:
-                raise unknown_name(kind, name, sorted(known))
+    for name in sizes:
+        if name not in names - {"?"}:
+            raise unknown_name("dimension", name, sorted(names - {"?"}))
     replaced = _implied_sizes(inputs, shapes) | dict(sizes)
     infer_graph(graph)
     already_failing = _misfits(graph)
@@ -96,6 +125,90 @@ def declare_outputs(model: Model) -> None:
     infer_graph(model.graph)
     for tensor in model.graph.outputs:
         redeclare(tensor)
+
+
+class _Change(NamedTuple):
+    """An axis whose size was a number, and becomes something else."""
+
+    tensor: Variable
+    axis: int
+    old: int
+    new: Size
+
+
+def _inputs_by_name(model: Model, wanted: Iterable[str]) -> dict[str, Variable]:
+    inputs = {tensor.name: tensor for tensor in model.graph.inputs if isinstance(tensor, Variable)}
+    for name in wanted:
+        if name not in inputs:
+            raise unknown_name("input", name, sorted(inputs))
+    return inputs
+
+
+def _changed_sizes(model: Model, shapes: Mapping[str, Sequence[Size]]) -> list[_Change]:
+    return [
+        _Change(tensor, axis, old, new)
+        for tensor in required_inputs(model)
+        for axis, (old, new) in enumerate(zip(plain_shape(tensor) or (), shapes.get(tensor.name, ()), strict=False))
+        if isinstance(old, int) and old > 0 and _checked(new) != old
+    ]
+
+
+def _is_free(size: Size) -> bool:
+    return isinstance(size, str) or size == -1
+
+
+def _batch_among(changes: Sequence[_Change]) -> list[_Change]:
+    """The changes that make up the batch: the first that looks like one, and the same change in other inputs."""
+    batches = [change for change in changes if is_batch_axis(change.axis, str(change.new))]
+    first = next(iter(batches), None)
+    if first is None:
+        return []
+    same = batches if not isinstance(first.new, str) or first.new == "?" else changes
+    return list({each.tensor: each for each in reversed(same) if each[2:] == first[2:]}.values())
+
+
+def _free_batch(model: Model, batch: Sequence[_Change]) -> None:
+    if model.functions:
+        PassManager([inline_functions]).run(model)
+    graph = model.graph
+    infer_graph(graph)
+    old_shapes = {t: t.shape for node in graph.nodes for t in (*node.reads(), *node.outputs)}
+    size = dims.named("the batch")
+    for change in batch:
+        _set_size(change.tensor, change.axis, size)
+    forget(graph)
+    rebatch(model, {change.tensor: change.axis for change in batch}, batch[0].old, old_shapes)
+    for change in batch:
+        _set_size(change.tensor, change.axis, change.old)
+    forget(graph)
+
+
+def _require_other_sizes(model: Model, freed: Sequence[_Change]) -> None:
+    """Inference takes a symbolic size to be whatever a node needs, so only numbers show a node that needs the old."""
+    if not freed:
+        return
+    failing = []
+    for factor in 1, 2:
+        twin = model.copy()
+        inputs = _inputs_by_name(twin, ())
+        for change in freed:
+            _set_size(inputs[change.tensor.name], change.axis, factor * change.old)
+        forget(twin.graph)
+        infer_graph(twin.graph)
+        misfits = _misfits(twin.graph)
+        failing.append({index: misfits[node] for index, node in enumerate(twin.graph.nodes) if node in misfits})
+    for index in sorted(failing[1].keys() - failing[0].keys()):
+        raise InputError(
+            f"{model.graph.nodes[index].label} only suits the sizes that the model was exported with "
+            f"({failing[1][index]}); export it again with dynamic axes, or keep those sizes"
+        )
+
+
+def _set_size(tensor: Variable, axis: int, size: dims.Dim) -> None:
+    shape = list(tensor.info.dims)
+    shape[axis] = size
+    tensor.learn(Info(tensor.dtype, tuple(shape)))
+    _declare_exactly(tensor)
 
 
 def _substitute(graph: Graph, old: Tensor, new: Tensor) -> None:
@@ -167,7 +280,7 @@ def _misfits(graph: Graph) -> dict[Node, Exception]:
 def _drop_shapes_of_intermediates(graph: Graph) -> None:
     interface = set(graph.outputs)
     for node in graph.walk():
-        for tensor in node.outputs:
+        for tensor in (*node.outputs, *(each for body in node.subgraphs() for each in body.inputs if each.shape != ())):
             if tensor.declared and tensor not in interface and tensor.declared.type.HasField("tensor_type"):
                 tensor.declared = declaration(tensor)
                 tensor.declared.type.tensor_type.ClearField("shape")

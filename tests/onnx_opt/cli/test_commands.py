@@ -30,7 +30,7 @@ def test_optimize_shows_before_and_after(cli):
     result = cli("optimize model.onnx --verify -o", "petit modèle.onnx")
     assert operators("petit modèle.onnx") == ["Add", "Relu"]
     assert ["Nodes", "3", "2"] in [line.split() for line in result.out.splitlines()]
-    assert "Verified with onnxruntime on 3 feed(s)" in result.out
+    assert "Verified with onnxruntime on 7 feed(s)" in result.out
     assert not result.err
 
 

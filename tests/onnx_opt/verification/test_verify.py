@@ -31,7 +31,8 @@ def without_onnxruntime(monkeypatch):
 def test_equal_models_are_compared_at_several_shapes(engine):
     result = verify(parse(), optimize(parse()), engine=engine)
     assert result.engine == engine
-    assert [feed.shapes for feed in result.feeds] == [{"x": [2, 2]}, {"x": [5, 2]}, {"x": [1, 2]}]
+    assert {feed.shapes["x"][0] for feed in result.feeds} == {1, 2, 5, 4128}
+    assert result.uncovered == result.accepted == []
 
 
 @ENGINES
