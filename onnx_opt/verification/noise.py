@@ -79,11 +79,16 @@ class Rounding:
         return {name: self._moved(inputs[name], value) for name, value in feed.items()}
 
     def _moved(self, tensor: Tensor, values: Any) -> Any:
-        if not (isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.size >= _FEWEST_ROUNDED):
+        if not isinstance(values, np.ndarray) or values.dtype.kind != "f":
             return values
-        is_position = values.dtype != dtypes.FLOAT16 and self._sensitivity.uses(tensor) & Use.POSITION
+        uses = self._sensitivity.uses(tensor)
+        # A conversion to 16 bits rounds small tensors too, unless something is decided on them.
+        if values.size < _FEWEST_ROUNDED and (uses or self._precision == dtypes.FLOAT32):
+            return values
+        is_position = values.dtype != dtypes.FLOAT16 and uses & Use.POSITION
         step = float(dtypes.limits(dtypes.FLOAT32 if is_position else self._precision).eps)
-        moved = np.array([1 - step, 1 + step], values.dtype)[self._rng.integers(0, 2, values.shape, np.uint8)]
+        factors = np.array([1 - step, 1 + step], values.dtype)
+        moved = np.asarray(factors[self._rng.integers(0, 2, values.shape, np.uint8)])
         moved[values == np.rint(values)] = 1  # masks and counts are exact
         moved *= values
         return moved

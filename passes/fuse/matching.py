@@ -10,7 +10,8 @@ from typing import Any, Concatenate, NoReturn, ParamSpec
 import numpy as np
 
 from onnx_opt.passes.analysis.affine import polynomial
-from onnx_opt.rewriter import Constant, Node, Rewriter, Tensor
+from onnx_opt.passes.simplify.forms import axes_of
+from onnx_opt.rewriter import Node, Rewriter, Tensor
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import Array, DType
 
@@ -67,10 +68,5 @@ def is_polynomial(rw: Rewriter, tensor: Tensor, x: Tensor, *wanted: float) -> bo
 
 def reduced_axes(node: Node) -> tuple[int, ...] | None:
     """The sorted axes of a reduction that keeps its dimensions, if they are known."""
-    shape, given = node.inputs[0].shape, node.input(1)
-    if not shape or not node.attrs.get("keepdims", 1) or (given and not isinstance(given, Constant)):
-        return None
-    axes = given.values.ravel().tolist() if given else node.attrs.get("axes", [])
-    if not axes:
-        return None if node.attrs.get("noop_with_empty_axes") else tuple(range(len(shape)))
-    return tuple(sorted({axis % len(shape) for axis in axes}))
+    axes = axes_of(node) if node.attrs.get("keepdims", 1) else None
+    return None if axes is None else tuple(axes)

@@ -88,6 +88,17 @@ def axis_of(node: Node, default: int = 0) -> int | None:
     return axis % len(shape) if shape and -len(shape) <= axis < len(shape) else None
 
 
+def axes_of(node: Node) -> list[int] | None:
+    """The axes that a reduction removes, if they are known."""
+    shape, given = node.inputs[0].shape, node.input(1)
+    if not shape or (given and not given.info.is_constant):
+        return None
+    axes = given.info.array.ravel().tolist() if given else node.attrs.get("axes", [])
+    if not axes:
+        return None if node.attrs.get("noop_with_empty_axes") else list(range(len(shape)))
+    return sorted({axis % len(shape) for axis in axes})
+
+
 def order_of(node: Node) -> tuple[int, ...] | None:
     """A Transpose's order of axes."""
     shape, perm = node.inputs[0].shape, node.attrs.get("perm")

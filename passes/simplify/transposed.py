@@ -51,7 +51,7 @@ def can_turn(node: Node, order: Order) -> bool:
 
 def axes_before_transpose(node: Node, order: Order) -> list[int] | None:
     """The axes over which a reduction can read the input of the Transpose before it, and give the same result."""
-    axes = axes_of(node)
+    axes = forms.axes_of(node)
     if axes is None or node.attrs.get("keepdims", 1):
         return None
     left = [source for axis, source in enumerate(order) if axis not in axes]
@@ -64,17 +64,6 @@ def compute_turned(rw: Rewriter, node: Node, inputs: Sequence[Tensor], order: Or
         return _BUILDERS[node.op](rw, node, inputs[0], order)
     turned = [forms.padded(x.values, len(order)).transpose(order) if _is_laid_out(x, node) else x for x in inputs]
     return [rw.rebuild(node, *turned, axis=_moved(node.attrs["axis"], order) if node.op == "Concat" else None)]
-
-
-def axes_of(node: Node) -> list[int] | None:
-    """The axes that a reduction removes, if they are known."""
-    shape, given = node.inputs[0].shape, node.input(1)
-    if not shape or (given and not given.info.is_constant):
-        return None
-    axes = given.info.array.ravel().tolist() if given else node.attrs.get("axes", [])
-    if not axes:
-        return None if node.attrs.get("noop_with_empty_axes") else list(range(len(shape)))
-    return sorted({axis % len(shape) for axis in axes})
 
 
 def reduce_over(rw: Rewriter, node: Node, x: Tensor, axes: list[int]) -> Tensor:
@@ -96,7 +85,7 @@ def _is_readable(node: Node) -> bool:
         widths = forms.widths_of(node)
         return widths is not None and all(map(dims.is_static, widths))
     if node.op in REDUCTIONS:
-        return axes_of(node) is not None
+        return forms.axes_of(node) is not None
     if node.op == "Slice":
         return forms.cuts_of(node) is not None
     if node.op in _SOFTMAXES:
@@ -126,7 +115,7 @@ def _pad(rw: Rewriter, node: Node, x: Tensor, order: Order) -> list[Tensor]:
 
 
 def _reduce(rw: Rewriter, node: Node, x: Tensor, order: Order) -> list[Tensor]:
-    return [reduce_over(rw, node, x, [_moved(axis, order) for axis in axes_of(node) or ()])]
+    return [reduce_over(rw, node, x, [_moved(axis, order) for axis in forms.axes_of(node) or ()])]
 
 
 def _slice(rw: Rewriter, node: Node, x: Tensor, order: Order) -> list[Tensor]:
