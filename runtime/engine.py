@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
 
 from onnx_opt.rewriter import Tensor
 from onnx_opt.rewriter.ir.dtypes import DType
@@ -40,3 +40,14 @@ class Engine(Protocol):
     def bind(self, inputs: Mapping[Tensor, Any]) -> Binding: ...
 
     def profile(self, inputs: Mapping[Tensor, Any]) -> list[KernelRecord]: ...
+
+
+@runtime_checkable
+class Compiling(Protocol):
+    """An engine that compiles programs before it runs them."""
+
+    def warm_up(self, ranges: Mapping[str, tuple[int, int]], run_samples: Callable[[], None]) -> None:
+        """Get ready for these sizes of named dimensions. `run_samples` runs feeds from all over them."""
+
+    def listing(self) -> str:
+        """The programs that it has compiled so far, as text."""

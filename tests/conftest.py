@@ -37,7 +37,7 @@ def _device(kind, monkeypatch):
         pytest.skip("the GPU emulator needs g++")
     from tests.runtime.cuda.emulator import Emulator
 
-    monkeypatch.setattr("onnx_opt.runtime.cuda.engine.open_device", lambda index: Emulator())
+    monkeypatch.setattr("onnx_opt.runtime.cuda.execution.engine.open_device", lambda index: Emulator())
     return "cuda"
 
 

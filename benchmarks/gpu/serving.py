@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu.serving FOLDER [NAME...] [--keep-cache] [--build-only]
 
-lengths:  what a new sequence length costs on BERT-base after warm-up, and one that was seen before
+lengths:  what a new sequence length costs on BERT-base after the first request, and one that was seen before
 memory:   host and GPU memory over many runs of many shapes; nothing else may use the GPU meanwhile
 threads:  the results and the speed of several threads on one Session, against those of one thread
 overhead: what `Session.run` with NumPy in and out adds to a bound run
@@ -34,30 +34,33 @@ from benchmarks.gpu.timing import median_ms
 from benchmarks.gpu.workloads import DYNAMIC, STATIC, WORKLOADS, Array, Feed, load_feed, relative_error
 from onnx_opt import Session
 from onnx_opt.runtime.arena import peak
+from onnx_opt.runtime.cuda.ir.sizes import Point
+from onnx_opt.runtime.cuda.planning.memory import Lifetimes
 
-MOST_NEW_LENGTH_MS = 50
+MOST_NEW_LENGTH_MS = 5
 MOST_HOST_GROWTH_MIB, MOST_GPU_GROWTH_MIB = 16, 2  # allocators take memory in steps
 MOST_OVERHEAD_MS = 0.15
 MOST_ERROR = 4e-3  # about three times PyTorch's in fp16 on these models
 MOST_ARENA = 1.15
 
 BERT = "bert-base-b1"
-WARM_UP_LENGTHS, NEW_LENGTHS = (128, 9, 50, 384), range(7, 512, 13)
-RUNS, SHAPES = 10_000, [(batch, length) for batch in (1, 2) for length in range(8, 108)]
+FIRST_LENGTH = 128
+NEW_LENGTHS = range(1, 512, 13)
+RUNS = 10_000
+SHAPES = [(batch, length) for batch in range(1, 11) for length in range(8, 208)]
 THREADS, RUNS_PER_THREAD = 8, 100
 MIB = 1 << 20
 
 
 def lengths(model: Path) -> bool:
     session = _session(model, keep_io_types=True)
-    for feed in _texts((1, length) for length in WARM_UP_LENGTHS):
-        session.run(None, feed)
+    session.run(None, _texts([(1, FIRST_LENGTH)])[0])
     feeds = _texts((1, length) for length in NEW_LENGTHS)
     new, seen = ([_ms(session, feed) for feed in feeds] for _ in range(2))
     worst_ms, worst_length = max(zip(new, NEW_LENGTHS, strict=True))
     error = relative_error(model.parent, session.run(None, load_feed(model.parent, np.float32))[0])
     text = (
-        f"{len(new)} new: median {statistics.median(new):.1f} ms, worst {worst_ms:.1f} ms at {worst_length} tokens; "
+        f"{len(new)} new: median {statistics.median(new):.2f} ms, worst {worst_ms:.2f} ms at {worst_length} tokens; "
         f"seen before: median {statistics.median(seen):.2f} ms, worst {max(seen):.2f} ms; error {error:.1e}"
     )
     return report("lengths", text, met=worst_ms <= MOST_NEW_LENGTH_MS and error <= MOST_ERROR)
@@ -65,7 +68,7 @@ def lengths(model: Path) -> bool:
 
 def memory(model: Path) -> bool:
     session, feeds, rng = _session(model, keep_io_types=True), _texts(SHAPES), np.random.default_rng(0)
-    for feed in feeds * 2:
+    for feed in feeds:
         session.run(None, feed)
     host, gpu = _used_mib()
     for index in rng.integers(len(feeds), size=RUNS):
@@ -80,7 +83,7 @@ def memory(model: Path) -> bool:
 
 
 def threads(model: Path) -> bool:
-    session, feeds = _session(model, keep_io_types=True), _texts(SHAPES[::20] * 2)
+    session, feeds = _session(model, keep_io_types=True), _texts(SHAPES[::101])
     expected: list[Array] = [session.run(None, feed)[0] for feed in feeds]
     order = np.random.default_rng(0).integers(len(feeds), size=THREADS * RUNS_PER_THREAD)
 
@@ -117,7 +120,11 @@ def _overhead(model: Path, *, keep_io_types: bool) -> bool:
 
 def arena(model: Path) -> bool:
     bound: Any = _session(model, keep_io_types=False).bind(load_feed(model.parent, np.float16))
-    size, live = bound._plan.placement.size, peak(bound._plan.placement.lifetimes)
+    program = bound._invocation.executable.program
+    inputs, results = ([view.buffer for view in views.values()] for views in (program.inputs, program.results))
+    lifetimes = Lifetimes.of(enumerate([*step.reads, *step.writes] for step in program.steps), inputs, inputs + results)
+    size = program.layout.offsets(Point({}))[1]
+    live = peak(lifetimes.at(Point({})))
     text = f"arena {size / MIB:.2f} MiB, {size / live:.3f} times the {live / MIB:.2f} MiB that are live at once"
     return report(model.parent.name, text, met=size <= MOST_ARENA * live)
 

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 
 from onnx_opt.cli.terminal import print_json, print_table, say, shapes_text
+from onnx_opt.feeds.files import naming_the_file, read_feed
 from onnx_opt.reports.page import Report, Span
+from onnx_opt.rewriter import Model
 from onnx_opt.rewriter.io.atomic import replacing
 from onnx_opt.runtime.engine import Binding
 from onnx_opt.runtime.profile import KernelRecord
+from onnx_opt.sessions.session import Session
 
-_WARM_UP_SECONDS, _TIMED_SECONDS = 0.2, 1.0
-_FEWEST_RUNS, _MOST_RUNS = 5, 10_000
+_WARM_UP_SECONDS = 0.2
+_TIMED_SECONDS = 1.0
+_FEWEST_RUNS = 5
+_MOST_RUNS = 10_000
 _LISTED_NODES = 3
 _KERNEL_COLUMNS = ("Kernel", "Time (us)", "Share", "GB/s", "GFLOP/s", "Roofline", "Nodes")
 
@@ -38,6 +45,18 @@ def time_runs(bound: Binding, runs: int | None) -> list[float]:
     return [timed() for _ in range(runs or min(max(int(_TIMED_SECONDS / latest), _FEWEST_RUNS), _MOST_RUNS))]
 
 
+def time_requests(session: Session, model: Model, paths: Sequence[Path], runs: int | None) -> list[float]:
+    """The seconds of `Session.run` for each feed in turn, from NumPy to NumPy. Reading its file is not counted."""
+    seconds = []
+    for path in itertools.islice(itertools.cycle(paths), runs or len(paths)):
+        feed = read_feed(path, model)
+        with naming_the_file(path):
+            start = time.perf_counter()
+            session.run(None, feed)
+            seconds.append(time.perf_counter() - start)
+    return seconds
+
+
 @dataclass(frozen=True)
 class Timings:
     model: str
@@ -48,6 +67,7 @@ class Timings:
     """Seconds from opening the file to the first outputs."""
     seconds: list[float]
     kernels: list[KernelRecord]
+    programs: str | None = None
 
     def print(self, *, as_json: bool, trace: Path | None) -> None:
         if as_json:
@@ -58,8 +78,11 @@ class Timings:
                 "runs": len(self.seconds),
             }
             times = {"first_result_s": self.first_result, "latency_ms": self._latencies()}
-            print_json(facts | times | {"kernels": [asdict(kernel) for kernel in self.kernels]})
+            listing = {} if self.programs is None else {"programs": self.programs}
+            print_json(facts | times | {"kernels": [asdict(kernel) for kernel in self.kernels]} | listing)
             return
+        for line in (self.programs or "").splitlines():
+            say(line)
         if trace:
             print_table(_KERNEL_COLUMNS, self._kernel_rows(), right=range(1, 6))
         labels, values = zip(*self._facts(), strict=True)
@@ -100,8 +123,9 @@ class Timings:
         page.write(path)
 
     def _latencies(self) -> dict[str, float]:
-        values = np.percentile(self.seconds, [50, 0, 90]) * 1e3
-        return dict(zip(("median", "min", "p90"), values.tolist(), strict=True))
+        milliseconds = np.array(self.seconds) * 1e3
+        values = [*np.percentile(milliseconds, [50, 0, 90, 99]).tolist(), float(milliseconds.mean())]
+        return dict(zip(("median", "min", "p90", "p99", "mean"), values, strict=True))
 
     def _facts(self) -> list[tuple[str, object]]:
         return [

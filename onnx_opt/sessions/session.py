@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import threading
@@ -16,9 +17,10 @@ from onnx_opt.rewriter.errors import InputError, OnnxOptError, unknown_name
 from onnx_opt.rewriter.io.files import ModelSource, load
 from onnx_opt.runtime.cpu.buffers import page_out_replaced_weights
 from onnx_opt.runtime.cpu.engine import CpuEngine
-from onnx_opt.runtime.engine import Binding, Engine
+from onnx_opt.runtime.engine import Binding, Compiling, Engine
 from onnx_opt.runtime.profile import KernelRecord
 from onnx_opt.runtime.support import require_support
+from onnx_opt.sessions.samples import Samples
 
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 
@@ -38,8 +40,11 @@ class Session:
             raise InputError(f"unknown device {device!r}; choose cpu, cuda or cuda:N")
         if precision is not None and precision not in _PRECISIONS:
             raise InputError(f"unknown precision {precision!r}; choose one of {', '.join(_PRECISIONS)}")
-        self._device, self._precision, self._keep_io_types = device, precision, keep_io_types
-        self._original, self._lock = load(model), threading.Lock()
+        self._device = device
+        self._precision = precision
+        self._keep_io_types = keep_io_types
+        self._original = load(model)
+        self._lock = threading.Lock()
         self._positions = {tensor.name: index for index, tensor in enumerate(self._original.graph.outputs)}
         prepared = self._original.copy()
         self._graph = prepared.graph
@@ -61,6 +66,24 @@ class Session:
         """Fixed buffers on the device for this feed's shapes, with the inputs set to its values."""
         engine, inputs = self._route(feed)
         return engine.bind(inputs)
+
+    def warm_up(self, ranges: Mapping[str, int | tuple[int, int]], *, example: Mapping[str, Any] | None = None) -> None:
+        """Compile and tune now, so that no request within these sizes waits. The CPU has nothing to compile.
+
+        ranges: for named dimensions of the inputs, a size or the least and the greatest: `{"batch": (1, 32)}`.
+        example: a feed whose values are repeated to those sizes, and which gives the sizes that have no range.
+        """
+        samples = Samples(self._original.graph, ranges, example)
+
+        def run_samples() -> None:
+            feeds = iter(samples)
+            self.run(None, next(feeds))
+            for feed in feeds:
+                with contextlib.suppress(InputError):  # many a model takes only some of the sizes in a range
+                    self.run(None, feed)
+
+        if isinstance(self._engine, Compiling):
+            self._engine.warm_up(samples.ranges, run_samples)
 
     def profile(self, feed: Mapping[str, Any]) -> list[KernelRecord]:
         """Time one run: each kernel on the GPU, each node on the CPU."""
@@ -89,7 +112,7 @@ class Session:
         require_support(model.graph)
         engine: Engine
         if kind == "cuda":
-            from onnx_opt.runtime.cuda.engine import CudaEngine
+            from onnx_opt.runtime.cuda.execution.engine import CudaEngine
 
             engine = CudaEngine(
                 model.graph, device_index=int(index or 0), precision=self._precision, keep_io_types=self._keep_io_types
@@ -121,3 +144,9 @@ class Session:
 
     def _describe(self, name: str, tensor: Tensor) -> NodeArg:
         return describe(name, tensor, None if tensor.dtype is None else self._engine.io_dtype(tensor.dtype))
+
+
+def compiled_programs(session: Session) -> str:
+    """What the Session has compiled so far, as text."""
+    engines = [session._engine, *(session._for_unequal_dims or ())[:1]]
+    return "\n\n".join(filter(None, (engine.listing() for engine in engines if isinstance(engine, Compiling))))

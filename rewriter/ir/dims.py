@@ -5,26 +5,29 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 Dim: TypeAlias = "int | Sym"
 Shape: TypeAlias = "tuple[Dim, ...]"
 Bounds: TypeAlias = tuple[float, float]
 Monomial: TypeAlias = "tuple[Atom, ...]"
-Kind: TypeAlias = Literal["named", "unknown", "floordiv", "min", "max", "broadcast"]
+Kind: TypeAlias = Literal["named", "unknown", "floordiv", "min", "max", "broadcast", "integer", "real"]
 
 LARGEST_SIZE = 2**31 - 1
 """No symbolic size is taken to exceed this, which exporters write to mean "to the end"."""
 
 # A longer expression is replaced by an unknown, which keeps inference linear in the graph's size.
 _LONGEST_TEXT = 600
+# An exact atom is never replaced. Past this length, a digest stands for its text.
+_LONGEST_EXACT_TEXT = 120
 _serial = itertools.count()
 
 
@@ -36,6 +39,10 @@ class Atom:
     kind: Kind
     args: tuple[Dim, ...] = field(default=(), compare=False)
     bounds: Bounds = field(default=(0, math.inf), compare=False)
+    exact: bool = field(default=False, compare=False)
+    """Whether expressions that hold it must stay computable, as those of a compiled program must."""
+    function: Callable[..., Any] | None = field(default=None, compare=False)
+    """Computes an "integer" or a "real" atom from its arguments."""
 
 
 class Sym:
@@ -115,6 +122,19 @@ def named(name: str) -> Sym:
     return Sym({(Atom(text, "named"),): 1})
 
 
+def variable(text: str) -> Sym:
+    """A size of at least one that a compiled program is given with each request."""
+    return Sym({(Atom(text, "named", bounds=(1, math.inf), exact=True),): 1})
+
+
+def computed(name: str, function: Callable[..., Any], args: Iterable[Dim], *, real: bool = False) -> Sym:
+    """`function(*args)`, for what no polynomial says. Equal names must mean equal functions."""
+    arguments = tuple(args)
+    text = _abbreviated(f"{name}({', '.join(map(repr, arguments))})")
+    atom = Atom(text, "real" if real else "integer", arguments, (-math.inf, math.inf), True, function)
+    return Sym({(atom,): 1})
+
+
 def unknown(bounds: Bounds = (0, math.inf)) -> Sym:
     """A new size that is equal only to itself."""
     return Sym({(Atom(f"?{next(_serial)}", "unknown", bounds=bounds),): 1})
@@ -191,6 +211,10 @@ def maximum(a: Dim, b: Dim) -> Dim:
 
 def broadcast(a: Dim, b: Dim) -> Dim:
     """The size after broadcasting, in any run where it succeeds."""
+    if _is_one(b):
+        return a
+    if _is_one(a):
+        return b
     if a == b or b == 1:
         return a
     if a == 1:
@@ -245,14 +269,26 @@ def evaluate(dim: Dim, sizes: Mapping[Atom, int]) -> int:
 
 
 def _evaluate_atom(atom: Atom, sizes: Mapping[Atom, int]) -> int:
-    if not atom.args:
+    if not atom.args and not atom.function:
         return sizes[atom]
-    args = [evaluate(arg, sizes) for arg in atom.args]
+    return combined(atom, [evaluate(arg, sizes) for arg in atom.args])
+
+
+def combined(atom: Atom, args: list[int]) -> int:
+    """The value of an atom whose arguments have these values."""
+    if atom.function:
+        value: int = atom.function(*args)
+        return value
     if atom.kind == "floordiv":
         return args[0] // args[1]
     if atom.kind == "broadcast":
         return next((arg for arg in args if arg != 1), 1)
     return min(args) if atom.kind == "min" else max(args)
+
+
+def _is_one(size: Dim) -> bool:
+    """Asks no question of a traced size, whose every answer would become a guard of the program."""
+    return isinstance(size, int) and size == 1
 
 
 def _is_capped(size: Dim, other: Dim) -> bool:
@@ -275,7 +311,20 @@ def _polynomial(terms: dict[Monomial, int]) -> Dim:
         return terms.get((), 0)
     result = Sym(terms)
     too_long = sum(len(atom.text) for monomial in terms for atom in monomial) > _LONGEST_TEXT
-    return unknown(bounds(result)) if too_long else result
+    return unknown(bounds(result)) if too_long and not _is_exact(result) else result
+
+
+def _is_exact(dim: Dim) -> bool:
+    return any(atom.exact for monomial in _terms(dim) for atom in monomial)
+
+
+def _abbreviated(text: str) -> str:
+    return text if len(text) <= _LONGEST_EXACT_TEXT else "#" + hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _compound(text: str, kind: Kind, args: tuple[Dim, ...], span: Bounds) -> Dim:
+    exact = any(map(_is_exact, args))
+    return _polynomial({(Atom(_abbreviated(text) if exact else text, kind, args, span, exact),): 1})
 
 
 def _arguments(dim: Dim, kind: Kind) -> tuple[Dim, ...]:
@@ -285,7 +334,7 @@ def _arguments(dim: Dim, kind: Kind) -> tuple[Dim, ...]:
 
 def _symmetric(kind: Kind, args: Iterable[Dim], span: Bounds) -> Dim:
     flat = sorted({part for arg in args for part in _arguments(arg, kind) or (arg,)}, key=repr)
-    return _polynomial({(Atom(f"{kind}({', '.join(map(repr, flat))})", kind, tuple(flat), span),): 1})
+    return _compound(f"{kind}({', '.join(map(repr, flat))})", kind, tuple(flat), span)
 
 
 def _floordiv(a: Dim, b: Dim) -> Dim:
@@ -315,4 +364,4 @@ def _floordiv(a: Dim, b: Dim) -> Dim:
 
 def _quotient_atom(a: Dim, b: Dim, span: Bounds) -> Dim:
     a_text, b_text = (f"({dim})" if isinstance(dim, Sym) and not dim.atom else repr(dim) for dim in (a, b))
-    return _polynomial({(Atom(f"({a_text}//{b_text})", "floordiv", (a, b), span),): 1})
+    return _compound(f"({a_text}//{b_text})", "floordiv", (a, b), span)

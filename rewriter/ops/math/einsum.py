@@ -37,7 +37,8 @@ def _einsum_shape(*inputs: Info, equation: str) -> Info:
 @operator("Einsum", shape=_einsum_shape, widen=True)
 def einsum(xp: XP, *inputs: Value, equation: str) -> Value:
     terms, output, shape = _parse(equation, [x.shape for x in inputs])
-    waiting = [_plain(xp, x, labels) for x, labels in zip(inputs, terms, strict=True)]
+    sizes = _label_sizes(terms, [x.shape for x in inputs])
+    waiting = [_plain(xp, x, labels, sizes) for x, labels in zip(inputs, terms, strict=True)]
     result = waiting.pop(0)
     while waiting:
         other = waiting.pop(0)
@@ -50,10 +51,7 @@ def _parse(equation: str, shapes: Sequence[Shape]) -> tuple[list[Labels], Labels
     """The labels of the inputs and of the output, and the output's shape."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = [_labels(term, len(shape)) for term, shape in zip(left.split(","), shapes, strict=True)]
-    sizes: dict[str | int, Dim] = {}
-    for term, shape in zip(terms, shapes, strict=True):
-        for label, size in zip(term, shape, strict=True):
-            sizes[label] = dims.broadcast(sizes.get(label, 1), size)
+    sizes = _label_sizes(terms, shapes)
     if not arrow:
         right = "..." + "".join(
             sorted(letter for letter, uses in Counter(left).items() if uses == 1 and letter.isalpha())
@@ -64,6 +62,14 @@ def _parse(equation: str, shapes: Sequence[Shape]) -> tuple[list[Labels], Labels
     return terms, output, tuple(sizes[label] for label in output)
 
 
+def _label_sizes(terms: Sequence[Labels], shapes: Sequence[Shape]) -> dict[str | int, Dim]:
+    sizes: dict[str | int, Dim] = {}
+    for term, shape in zip(terms, shapes, strict=True):
+        for label, size in zip(term, shape, strict=True):
+            sizes[label] = dims.broadcast(sizes.get(label, 1), size)
+    return sizes
+
+
 def _labels(term: str, rank: int) -> Labels:
     if not re.fullmatch(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*", term):
         raise ValueError(f"{term!r} is no term of an equation")
@@ -71,10 +77,11 @@ def _labels(term: str, rank: int) -> Labels:
     return [*before, *range(rank - len(before + after) if ellipsis else 0, 0, -1), *after]
 
 
-def _plain(xp: XP, x: Value, labels: Labels) -> _Operand:
-    """Without repeated labels, and without axes of size 1, which may broadcast."""
-    labels = [label for label, size in zip(labels, x.shape, strict=True) if size != 1]
-    x = x.reshape([size for size in x.shape if size != 1])
+def _plain(xp: XP, x: Value, labels: Labels, sizes: dict[str | int, Dim]) -> _Operand:
+    """Without repeated labels, and without the axes that broadcast."""
+    kept = [axis for axis, label in enumerate(labels) if x.shape[axis] == sizes[label]]
+    labels = [labels[axis] for axis in kept]
+    x = x.reshape([x.shape[axis] for axis in kept])
     while repeated := [label for label in labels if labels.count(label) > 1]:
         first = labels.index(repeated[0])
         second = labels.index(repeated[0], first + 1)

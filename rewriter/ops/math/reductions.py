@@ -81,7 +81,8 @@ def _as_float(x: Value) -> Value:
 
 
 def _count(x: Value, axes: Axes) -> int:
-    return math.prod(int(x.shape[axis]) for axis in axes)
+    count: int = math.prod(x.shape[axis] for axis in axes)
+    return count
 
 
 @_reduction("ReduceSum")

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from onnx_opt.rewriter.ir.dims import Dim, Shape
+from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
 from onnx_opt.rewriter.ir.dtypes import INT32
 from onnx_opt.rewriter.ir.info import Info, NotKnownError
 from onnx_opt.rewriter.ops.math.products import integer_matmul, matmul, require_equal
@@ -28,7 +28,7 @@ def per_channel(values: Value, rank: int) -> Value:
 
 
 def kernel_of(w: Sequence[Dim], kernel_shape: Sequence[int] = ()) -> tuple[int, ...]:
-    kernel = tuple([size for size in w[2:] if isinstance(size, int)])
+    kernel = tuple([int(size) for size in w[2:] if not isinstance(size, Sym)])
     if len(kernel) == len(w[2:]):
         return kernel
     if not kernel_shape:

@@ -181,11 +181,11 @@ def _scan(xp: XP, step: Callable[..., State], projected: Value, state: State, le
         rested = tuple(xp.where(active, new, old) for new, old in zip(following, state, strict=True))
         return rested, xp.where(active, following[0], 0)
 
-    times = range(projected.shape[0])[:: -1 if backward else 1]
-    if not times:
+    if not projected.shape[0]:
         return xp.zeros((0, *state[0].shape), dtype=projected.dtype), *state
     if traced := getattr(xp, "recurrence", None):
-        return tuple(traced(advance, times, state))
+        return tuple(traced(advance, projected.shape[0], state, backward=backward))
+    times = range(projected.shape[0])[:: -1 if backward else 1]
     outputs: list[Value] = [None for _ in times]
     for time in times:
         state, outputs[time] = advance(time, state)

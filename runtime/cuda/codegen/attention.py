@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from onnx_opt.rewriter.ir import dims
+from onnx_opt.rewriter.ir.dims import Dim, Sym
 from onnx_opt.rewriter.ir.dtypes import FLOAT32
 from onnx_opt.runtime.cuda.codegen.emitter import Emitter
+from onnx_opt.runtime.cuda.codegen.products import launch_bounds
 from onnx_opt.runtime.cuda.codegen.scalars import storage_type
-from onnx_opt.runtime.cuda.codegen.source import LANE, Index, combine
-from onnx_opt.runtime.cuda.codegen.tensor_cores import launch_bounds
-from onnx_opt.runtime.cuda.launches import Kernel, Target
-from onnx_opt.runtime.cuda.trace.expressions import Buffer, Expr, Load
-from onnx_opt.runtime.cuda.trace.sizes import Varying, ceil_div
+from onnx_opt.runtime.cuda.codegen.source import BLOCK, LANE, Index, combine
+from onnx_opt.runtime.cuda.ir.expressions import Buffer, Expr, Load
+from onnx_opt.runtime.cuda.ir.launches import Kernel
+from onnx_opt.runtime.cuda.ir.sizes import ceil_div, fixed, opaque
+from onnx_opt.runtime.cuda.ir.target import Target
 
-KEYS, _PANEL_COLUMNS, _ROW_BYTES = 64, 64, 128
+QUERIES_OF_A_WARP = 16
+_PANEL_COLUMNS = 64
+_ROW_BYTES = 128
 PRODUCTS = Buffer(FLOAT32, 0)
 """Stands for a query's product with a key in the expression of its score."""
 
@@ -27,54 +31,53 @@ class Heads:
     k: Load
     v: Load
     score: Expr
-    past: int | None
+    past: Dim | None
     """If it is causal, how far past its own position a query sees."""
+
+    @property
+    def flops(self) -> Dim:
+        return 2 * self.score.size * (self.q.shape[3] + self.v.shape[3])
 
 
 @dataclass(frozen=True)
 class Split:
+    """How a head's work is shared out."""
+
     warps: int
-    parts: int = 1
+    keys: int = 64
+    """How many a block takes in one turn. Warpgroups need 64."""
+    split_k: int = 1
     """How many blocks of a cluster share the keys."""
 
-
-def shared_bytes(head: int, value_head: int, warps: int) -> int:
-    key_panels, value_panels = ceil_div(head, _PANEL_COLUMNS), ceil_div(value_head, _PANEL_COLUMNS)
-    return _ROW_BYTES * (16 * warps * key_panels + 2 * KEYS * (key_panels + value_panels))
-
-
-def splits(heads: Heads, target: Target) -> list[Split]:
-    """The likely best first. Keys are shared out only where the queries alone leave multiprocessors idle."""
-    found = [Split(4)]
-    if heads.q.shape[2] > 64 and shared_bytes(heads.q.shape[3], heads.v.shape[3], 8) <= target.shared_bytes:
-        found.append(Split(8))
-    blocks = math.prod(heads.q.shape[:2]) * ceil_div(heads.q.shape[2], 64)
-    if target.capability == 90 and blocks < 3 * target.multiprocessors:
-        fitting = [parts for parts in (2, 3, 4, 8) if parts <= ceil_div(heads.k.shape[2], KEYS)]
-        found += [Split(split.warps, parts) for split in found for parts in fitting if parts < 8 or split.warps == 4]
-    return found
+    def shared_bytes(self, heads: Heads) -> int:
+        key_panels = _panels(heads.q)
+        value_panels = _panels(heads.v)
+        tiles = QUERIES_OF_A_WARP * self.warps * key_panels + 2 * self.keys * (key_panels + value_panels)
+        partial_results = 32 * self.warps * 16 * (8 * value_panels + 1) if self.split_k > 1 else 0
+        return max(_ROW_BYTES * tiles, partial_results)
 
 
 def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Split, target: Target) -> Kernel:
     """`epilogue` and `out` are [*rows, heads * size], where the rows are the batch's queries."""
-    code, q, k, v = Emitter(quick=True), heads.q, heads.k, heads.v
-    (batch, count, queries, head), value_head = q.shape, v.shape[3]
-    grid = (batch, count, ceil_div(queries, 16 * split.warps))
-    item, own_head, block = code.split(code.define("idx", "blockIdx.x"), grid)
-    shared_head = Index.of(code.define("idx", f"({code.text(own_head)}) / {code.integer(count // k.shape[1])}"))
-    ctype = storage_type(q.buffer.dtype)
+    code = Emitter(fast_math=True)
+    batch, count, queries, head = heads.q.shape
+    _, key_heads, keys, value_head = heads.v.shape
+    grid = (batch, count, dims.ceil_div(queries, QUERIES_OF_A_WARP * split.warps))
+    item, own_head, block = code.split(BLOCK, grid)
+    shared_head = Index.of(code.define("idx", f"({code.text(own_head)}) / {code.integer(count // key_heads)}"))
+    ctype = storage_type(heads.q.buffer.dtype)
 
     def rows(view: Load, head_index: Index) -> str:
         start = f"{code.pointer(view)[0]} + ({code.text(combine([item, head_index], view.strides[:2]))})"
         return f"{{{start}, {code.integer(view.strides[2])}, {code.integer(view.shape[2])}}}"
 
     with code.block("const auto score = [&](idx query, idx pair, bool whole, float* products) {", "};"):
-        code.width, key = 2, Index.of("pair", 2)._replace(lane=1)
+        code.width = 2
         code.substitutes = {PRODUCTS: f"products[{LANE}]"}
-        exists = code.define("bool", f"whole || {code.within(key, k.shape[2])}")
-        code.statement(
-            f"products[{LANE}] = {code.value(heads.score, [item, own_head, Index.of('query'), key], exists)};"
-        )
+        key = Index.of("pair", 2)._replace(lane=1)
+        exists = code.define("bool", f"whole || {code.within(key, keys)}")
+        score = code.value(heads.score, [item, own_head, Index.of("query"), key], exists)
+        code.statement(f"products[{LANE}] = {score};")
     with code.block(f"const auto write = [&](idx query, idx piece, const {ctype} (&values)[8]) {{", "};"):
         code.width = 8
         code.substitutes = {results: code.define("float", f"values[{LANE}]")}
@@ -82,19 +85,24 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
         column = combine([own_head, Index.of("piece")], [value_head, 8])._replace(lane=1)
         point = [*code.split(row, out.shape[:-1]), column]
         code.store(out, point, code.value(epilogue, point))
-    arguments = [rows(q, own_head), rows(k, shared_head), rows(v, shared_head)]
-    arguments += [code.text(combine([block], [16 * split.warps])), code.integer(Varying(heads.past or 0))]
-    options = f"{ctype}, {head}, {value_head}, {split.warps}, {split.parts}, {str(heads.past is not None).lower()}"
+    past = heads.past if isinstance(heads.past, Sym) else opaque(heads.past or 0)
+    arguments = [rows(heads.q, own_head), rows(heads.k, shared_head), rows(heads.v, shared_head)]
+    arguments += [code.text(combine([block], [QUERIES_OF_A_WARP * split.warps])), code.integer(past)]
+    causal = str(heads.past is not None).lower()
+    options = f"{ctype}, {head}, {value_head}, {split.warps}, {split.keys}, {split.split_k}, {causal}"
     code.line(f"DYNAMIC_SHARED(shared); Attention<{options}>().run({', '.join(arguments)}, shared, score, write);")
-    threads, panels = 32 * split.warps, ceil_div(value_head, _PANEL_COLUMNS)
-    shared = max(shared_bytes(head, value_head, split.warps), (split.parts > 1) * threads * 16 * (8 * panels + 1))
+    threads = 32 * split.warps
+    shared = split.shared_bytes(heads)
     result = code.finish(
         "attention",
-        (math.prod(grid), split.parts, 1),
+        dims.volume(grid),
         threads,
         header="attention.cuh",
-        attributes=launch_bounds(target, threads, 96 + 32 * panels, shared, split.parts),
+        attributes=launch_bounds(target, threads, 96 + 32 * _panels(heads.v), shared, split.split_k),
         shared_bytes=shared,
     )
-    result.flops = int(2 * heads.score.size * (head + value_head))
-    return result
+    return replace(result, split_k=split.split_k, flops=heads.flops, arithmetic="16-bit")
+
+
+def _panels(view: Load) -> int:
+    return ceil_div(fixed(view.shape[3]), _PANEL_COLUMNS)

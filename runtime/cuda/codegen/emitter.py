@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.rewriter.ir import dims, dtypes
+from onnx_opt.rewriter.ir.dims import Dim, Sym
 from onnx_opt.rewriter.ops.math.reductions import extreme
 from onnx_opt.runtime.cuda.codegen import scalars
 from onnx_opt.runtime.cuda.codegen.scalars import register_type
 from onnx_opt.runtime.cuda.codegen.source import LANE, Index, Source, combine
-from onnx_opt.runtime.cuda.trace.expressions import Apply, Buffer, Expr, Gather, Iota, Load, Reduce, Scalar
-from onnx_opt.runtime.cuda.trace.sizes import Varying, ceil_div, divides
+from onnx_opt.runtime.cuda.ir.expressions import Apply, Buffer, Expr, Gather, Iota, Load, Reduce, Scalar
+from onnx_opt.runtime.cuda.ir.sizes import ceil_div, divides, fixed
 
-Point = Sequence[Index]
+Indices = Sequence[Index]
 
 _UNROLLED_COST = 400
 _UNROLLED_TURNS = 8
@@ -42,14 +42,14 @@ class Team:
 
 
 class Emitter(Source):
-    def __init__(self, *, quick: bool) -> None:
+    def __init__(self, *, fast_math: bool) -> None:
         super().__init__()
         self.team: Team | None = None
         self.substitutes: dict[Buffer, str] = {}
         """Buffers whose current elements are already in registers."""
-        self._quick = quick
+        self._fast_math = fast_math
 
-    def value(self, expr: Expr, point: Point, guard: str = "") -> str:
+    def value(self, expr: Expr, point: Indices, guard: str = "") -> str:
         """The name of `expr` at `point`. Where `guard` is false, nothing is read and the value is arbitrary."""
         expr = expr.stored or expr
         if isinstance(expr, Scalar):
@@ -59,9 +59,10 @@ class Emitter(Source):
             known = self.known[key] = self._compute(expr, point, guard)
         return known
 
-    def store(self, view: Load, point: Point, value: str, guard: str = "") -> None:
+    def store(self, view: Load, point: Indices, value: str, guard: str = "") -> None:
         pointer, _ = self.pointer(view, written=True)
-        position, condition = combine(point, view.strides), f"if ({guard}) " if guard else ""
+        position = combine(point, view.strides)
+        condition = f"if ({guard}) " if guard else ""
         if LANE not in guard and self._is_vector(view, position):
             if not value.endswith(f"[{LANE}]"):
                 value = self.variable(register_type(view.dtype), value, per_lane=True)
@@ -70,7 +71,7 @@ class Emitter(Source):
         else:
             self.statement(f"{condition}{pointer}[{self.text(position)}] = {value};")
 
-    def address(self, expr: Expr, point: Point, guard: str) -> tuple[str, str]:
+    def address(self, expr: Expr, point: Indices, guard: str) -> tuple[str, str]:
         """Where the lanes lie side by side in memory, and the condition outside of which they are zero."""
         expr = expr.stored or expr
         if isinstance(expr, Gather) and (expr.fill is None or expr.fill.value == 0):
@@ -82,15 +83,15 @@ class Emitter(Source):
                 return f"{self.pointer(expr)[0]} + ({self.text(position.first_lane())})", guard or "true"
         raise NeedsMemoryError(expr)
 
-    def within(self, index: Index, size: int) -> str:
+    def within(self, index: Index, size: Dim) -> str:
         if index.is_vector(self.width) and divides(self.width, size):
             index = index.first_lane()  # the lanes are all inside or all outside
         return self.define("bool", f"uidx({self.text(index)}) < uidx({self.integer(size)})")
 
-    def reduce_together(self, expr: Reduce, points: Sequence[Point], guard: str = "") -> list[str]:
+    def reduce_together(self, expr: Reduce, points: Sequence[Indices], guard: str = "") -> list[str]:
         """Unroll a short reduction for several points, cell by cell, so that shared operands die early."""
         totals = [""] * len(points)
-        for cell in itertools.product(*map(range, expr.reduced)):
+        for cell in itertools.product(*(range(fixed(size)) for size in expr.reduced)):
             for number, point in enumerate(points):
                 term = self.value(expr.source, [*point, *(Index(constant=each) for each in cell)], guard)
                 joined = scalars.call(expr.function, expr.dtype, [totals[number], term])
@@ -98,12 +99,14 @@ class Emitter(Source):
         self.known.update({self._key(expr, point, guard): total for point, total in zip(points, totals, strict=True)})
         return totals
 
-    def share_out(self, shape: Sequence[int], width: int, body: Callable[[Point, str], None]) -> None:
+    def share_out(self, shape: Sequence[Dim], width: int, body: Callable[[Indices, str], None]) -> None:
         """Spread the elements of `shape` over the team, `width` at a time, and call `body(point, guard)`."""
         assert self.team
-        outer_width, self.width, team = self.width, width or self.width, self.team
+        team = self.team
+        outer_width = self.width
+        self.width = width or self.width
         parts = (*shape[:-1], shape[-1] // (width or 1))
-        count = math.prod(parts)
+        count = dims.volume(parts)
 
         def turn(position: str, guard: str) -> None:
             point = self.split(position, parts)
@@ -111,7 +114,7 @@ class Emitter(Source):
                 point[-1] = combine(point[-1:], [width])._replace(lane=1)
             body(point, guard)
 
-        if isinstance(count, Varying) or ceil_div(count, team.size) > _UNROLLED_TURNS:
+        if isinstance(count, Sym) or ceil_div(count, team.size) > _UNROLLED_TURNS:
             at = self.loop_variable()
             self.line("#pragma unroll 4")
             with self.block(f"for (idx {at} = {team.member}; {at} < {self.integer(count)}; {at} += {team.size}) {{"):
@@ -125,7 +128,7 @@ class Emitter(Source):
                     turn(self.define("idx", f"op::minimum<idx>({at}, {count - 1})"), f"{at} < {count}")
         self.width = outer_width
 
-    def _key(self, expr: Expr, point: Point, guard: str) -> tuple[object, ...]:
+    def _key(self, expr: Expr, point: Indices, guard: str) -> tuple[object, ...]:
         key: list[object] = [expr, guard, 0]
         for axis, index in enumerate(point):
             if expr.axes >> axis & 1:
@@ -134,11 +137,11 @@ class Emitter(Source):
                     key[2] = self.width
         return tuple(key)
 
-    def _compute(self, expr: Expr, point: Point, guard: str) -> str:
+    def _compute(self, expr: Expr, point: Indices, guard: str) -> str:
         ctype = register_type(expr.dtype)
         if isinstance(expr, Apply):
             operands = [self.value(operand, point, guard) for operand in expr.operands]
-            return self.define(ctype, scalars.formula(expr, operands, quick=self._quick and expr.half))
+            return self.define(ctype, scalars.formula(expr, operands, fast_math=self._fast_math and expr.half))
         if isinstance(expr, Load):
             return self._load(expr, point, guard)
         if isinstance(expr, Iota):
@@ -161,20 +164,22 @@ class Emitter(Source):
             self._add(expr, total, self.value(expr.source, [*point, *self.split(at, expr.reduced)], guard), "")
         return total
 
-    def _position(self, iota: Iota, point: Point) -> Index:
-        self.reach(max(map(abs, iota.span())))
+    def _position(self, iota: Iota, point: Indices) -> Index:
+        for end in iota.span():
+            self.reach(end)
         return combine(point, iota.strides, iota.offset)
 
     def _is_vector(self, view: Load, position: Index) -> bool:
         alignment = min(self.width, 128 // dtypes.bits(view.buffer.dtype))
         return self.width > 1 and position.is_vector(alignment) and divides(alignment, view.offset)
 
-    def _load(self, view: Load, point: Point, guard: str) -> str:
+    def _load(self, view: Load, point: Indices, guard: str) -> str:
         if view.buffer in self.substitutes:
             return self.substitutes[view.buffer]
         if view.pending:
             raise NeedsMemoryError(view)
-        (pointer, skipped), ctype = self.pointer(view), register_type(view.dtype)
+        pointer, skipped = self.pointer(view)
+        ctype = register_type(view.dtype)
         position = combine(point, view.strides, skipped)
         if LANE in guard or not self._is_vector(view, position):
             element = f"{ctype}(element({pointer}, {self.text(position)}))"
@@ -187,13 +192,14 @@ class Emitter(Source):
             self.known[key] = f"{name}[{LANE}]"
         return self.known[key]
 
-    def _locate(self, expr: Gather, point: Point, guard: str) -> tuple[list[Index], str]:
+    def _locate(self, expr: Gather, point: Indices, guard: str) -> tuple[list[Index], str]:
         """The point in the source, and the condition that it lies inside."""
-        inner, inside = [], ""
+        inner = []
+        inside = ""
         for axis, (coordinate, size) in enumerate(zip(expr.coordinates, expr.source.shape, strict=True)):
             if isinstance(coordinate, Iota) and axis not in expr.checked:
                 inner.append(self._position(coordinate, point))
-                if expr.fill is not None and not 0 <= coordinate.span()[0] <= coordinate.span()[1] < size:
+                if expr.fill is not None and not coordinate.lies_within(size):
                     inside = both(inside, self.within(inner[-1], size))
                 continue
             found = self.value(coordinate, point, guard)
@@ -202,7 +208,7 @@ class Emitter(Source):
             inner.append(Index.of(self.define("idx", found)))
         return inner, inside
 
-    def _reduce_by_team(self, expr: Reduce, point: Point, guard: str) -> str:
+    def _reduce_by_team(self, expr: Reduce, point: Indices, guard: str) -> str:
         team = self.team
         if guard or not team or any(name not in team.shared for index in point for name, _ in index.terms):
             raise NeedsMemoryError(expr)
@@ -210,7 +216,7 @@ class Emitter(Source):
         with self.outermost():
             total = self._start_total(expr, per_lane=per_lane)
 
-            def add(cell: Point, active: str) -> None:
+            def add(cell: Indices, active: str) -> None:
                 term = self.value(expr.source, [*point, *cell])
                 if not per_lane and self.width > 1 and LANE not in term:  # it counts once for each lane
                     term = self.variable(register_type(expr.dtype), term, per_lane=True)
@@ -236,7 +242,7 @@ def both(first: str, second: str) -> str:
 
 
 def is_unrolled(expr: Reduce) -> bool:
-    return not isinstance(expr.length, Varying) and expr.length * (expr.source.cost + 1) <= _UNROLLED_COST
+    return not isinstance(expr.length, Sym) and expr.length * (expr.source.cost + 1) <= _UNROLLED_COST
 
 
 def vector_width(expr: Expr, axis: int) -> int:

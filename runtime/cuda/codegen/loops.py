@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from onnx_opt.rewriter.ir import dims
+from onnx_opt.rewriter.ir.dims import Dim
 from onnx_opt.runtime.cuda.codegen.emitter import (
     Emitter,
+    Indices,
     NeedsMemoryError,
-    Point,
     Team,
     both,
     is_unrolled,
     vector_width,
 )
-from onnx_opt.runtime.cuda.codegen.source import Index, combine
-from onnx_opt.runtime.cuda.launches import Kernel, Target
-from onnx_opt.runtime.cuda.trace import movement
-from onnx_opt.runtime.cuda.trace.expressions import Apply, Expr, Gather, Iota, Load, Reduce, walk
-from onnx_opt.runtime.cuda.trace.sizes import ceil_div, divides, typical
+from onnx_opt.runtime.cuda.codegen.source import BLOCK, Index, combine
+from onnx_opt.runtime.cuda.ir import movement
+from onnx_opt.runtime.cuda.ir.expressions import Apply, Expr, Gather, Load, Reduce
+from onnx_opt.runtime.cuda.ir.launches import Kernel
+from onnx_opt.runtime.cuda.ir.sizes import typical
 
-_THREADS, _MOST_THREADS, _WARP = 128, 1024, 32
-_RESIDENT_THREADS = 1024
-"""Threads on each multiprocessor that keep its memory pipeline full."""
-_LONGEST_LONE_ROW, _LARGE = 32768, 1 << 20
+_THREADS = 128
+_LONGEST_LONE_ROW = 32768
 
 
 @dataclass(frozen=True)
@@ -35,62 +35,112 @@ class Tile:
     repeats: int = 1
 
 
-def coalesced(expr: Expr, out: Load) -> tuple[Expr, Load]:
-    """Both with their axes in the order of `out`'s memory, and merged where that allows wider loads."""
-    order = movement.memory_order(out)
-    groups = [[axis] for axis in order if out.shape[axis] != 1]
-    while len(groups) > 1 and not divides(8, math.prod(out.shape[axis] for axis in groups[-1])):
-        wider = [*groups[:-2], groups[-2] + groups[-1]]
-        merged, merged_out = movement.merge(expr, wider), movement.merge(out, wider)
-        if merged is None or merged_out is None:
-            break
-        expr, out, groups = merged, merged_out, [[axis] for axis in range(len(wider))]
-    if not groups:
-        return movement.remap(expr, (1,), [None]), out.moved((1,), (0,), out.offset)
-    return expr, out
+@dataclass(frozen=True)
+class TeamShape:
+    """`size` threads share a reduction, and `spacing` such teams are interleaved so that their loads coalesce."""
+
+    size: int
+    spacing: int = 1
 
 
-def tiles(expr: Expr, out: Load, target: Target) -> list[Tile]:
-    """The ways worth timing, the likely best first."""
-    *slower, fastest = _order(out)
-    width = vector_width(out, fastest)
-    if slower and _windows(expr):
-        enough = target.multiprocessors * _RESIDENT_THREADS // 4
-        fitting = [count for count in (4, 2, 7, 1) if divides(count, out.shape[slower[-1]])]
-        counts = [count for count in fitting if count == 1 or typical(out.size) // (width * count) >= enough]
-        return [Tile(lanes, count) for lanes in sorted({width, min(width, 4)}, reverse=True) for count in counts]
-    gathers = (part for part in walk(expr) if isinstance(part, Gather))
-    if width > 2 and any(not isinstance(c, Iota) and c.axes >> fastest & 1 for g in gathers for c in g.coordinates):
-        return [Tile(lanes) for lanes in (4, 2, 8) if lanes <= width]
-    if slower and width < 8 and typical(out.size) >= _LARGE:  # narrow rows leave too little in flight
-        return [Tile(width, count) for count in (2, 4, 1) if divides(count, out.shape[slower[-1]])]
-    return [Tile(width)]
+@dataclass(frozen=True)
+class Rows:
+    """How an expression with long reductions falls into rows, each of which is one team's work."""
+
+    longest: Reduce
+    outer: list[int]
+    """The axes that tell rows apart."""
+    inner: list[int]
+    """The axes along which a row's results lie."""
+    across: bool
+    """Whether neighbours in memory belong to different rows."""
+    width: int
+    """How many such neighbours a team takes at once."""
+    teams: Dim
+
+    @staticmethod
+    def of(expr: Expr, out: Load) -> Rows:
+        reductions = long_reductions(expr)
+        order = loop_order(out)
+        outer = [axis for axis in order if any(axes >> axis & 1 for _, axes in reductions)]
+        inner = [axis for axis in order if axis not in outer and out.shape[axis] != 1]
+        longest = max((reduction for reduction, _ in reductions), key=lambda reduction: typical(reduction.length))
+        rows = dims.volume(out.shape[axis] for axis in outer)
+        row = typical(dims.volume(out.shape[axis] for axis in inner))
+        too_long = row > 4 * typical(longest.length) or row > max(typical(rows), 1) * _LONGEST_LONE_ROW
+        if inner and (inner[-1] != order[-1] or too_long):
+            raise NeedsMemoryError(longest)
+        across = bool(outer) and not inner and _is_read_across(longest)
+        width = vector_width(out, outer[-1]) if across else 1
+        return Rows(longest, outer, inner, across, width, rows // width)
 
 
-def map_kernel(expr: Expr, out: Load, tile: Tile, *, quick: bool) -> Kernel:
+def map_kernel(expr: Expr, out: Load, tile: Tile, *, fast_math: bool) -> Kernel:
     """Each thread computes its tile alone."""
-    code, order = Emitter(quick=quick), _order(out)
+    code = Emitter(fast_math=fast_math)
     code.width = tile.width
+    order = loop_order(out)
     steps = dict(zip(reversed(order), (tile.width, tile.repeats), strict=False))
-    count = math.prod(out.shape[axis] // steps.get(axis, 1) for axis in order)
-    thread = code.define("idx", f"idx(blockIdx.x) * {_THREADS} + threadIdx.x")
+    count = dims.volume(out.shape[axis] // steps.get(axis, 1) for axis in order)
+    thread = code.define("idx", f"{BLOCK} * {_THREADS} + threadIdx.x")
     code.line(f"follow_previous_kernel(); if ({thread} >= {code.integer(count)}) return;")
     points = [_point(code, thread, out, order, steps)]
     for repeat in range(1, tile.repeats):
-        points.append([index.shifted(repeat * (axis == order[-2])) for axis, index in enumerate(points[0])])
+        points.append([index.shifted(repeat if axis == order[-2] else 0) for axis, index in enumerate(points[0])])
+    windows = unrolled_windows(expr)
     if tile.repeats > 1:
-        for window in _windows(expr):
+        for window in windows:
             code.reduce_together(
                 window, [[i if window.axes >> a & 1 else Index() for a, i in enumerate(p)] for p in points]
             )
     for point, value in [(point, code.value(expr, point)) for point in points]:
         code.store(out, point, value)
-    return code.finish("window" if _windows(expr) else "pointwise", (ceil_div(count, _THREADS), 1, 1), _THREADS)
+    return code.finish("window" if windows else "pointwise", dims.ceil_div(count, _THREADS), _THREADS)
+
+
+def team_kernel(
+    expr: Expr, out: Load, shape: TeamShape, *, fast_math: bool, sequel: tuple[Expr, Load] | None = None
+) -> Kernel:
+    """Teams of threads share each reduction, and then the row of results that it is broadcast over.
+
+    `sequel` is a second result, of the same shape, that is a pointwise function of `out`.
+    """
+    rows = Rows.of(expr, out)
+    inner = rows.inner
+    threads = max(_THREADS, shape.size * shape.spacing)
+    code = Emitter(fast_math=fast_math)
+    code.width = rows.width
+    code.line("follow_previous_kernel();")
+    member = code.define("idx", f"threadIdx.x / {shape.spacing} % {shape.size}")
+    place = f"threadIdx.x / {shape.size * shape.spacing} * {shape.spacing} + threadIdx.x % {shape.spacing}"
+    number = code.define("idx", f"{BLOCK} * {threads // shape.size} + {place}")
+    active = f"{number} < {code.integer(rows.teams)}"
+    # Spare teams repeat the last one's work, since every thread must reach the barriers.
+    clamped = code.define("idx", f"op::minimum<idx>({number}, {code.integer(rows.teams)} - 1)")
+    point = _point(code, clamped, out, rows.outer, dict.fromkeys(rows.outer[-1:], rows.width))
+    shared = frozenset(name for index in point for name, _ in index.terms)
+    code.team = Team(shape.size, shape.spacing, threads, member, shared)
+
+    def write(cell: Indices, guard: str) -> None:
+        full = [cell[inner.index(axis)] if axis in inner else index for axis, index in enumerate(point)]
+        value = code.value(expr, full)
+        code.store(out, full, value, both(active, guard))
+        if sequel:
+            code.substitutes = {out.buffer: value}
+            code.store(sequel[1], full, code.value(sequel[0], full), both(active, guard))
+
+    if inner:
+        code.share_out([out.shape[axis] for axis in inner], vector_width(out, inner[-1]), write)
+    else:
+        write([], f"{member} == 0")
+    return code.finish("normalize" if inner else "reduce", dims.ceil_div(rows.teams, threads // shape.size), threads)
 
 
 def long_reductions(expr: Expr) -> list[tuple[Reduce, int]]:
     """The outermost reductions that need a team, each with the axes of `expr` along which it varies."""
-    found, seen, pending = [], set(), [expr]
+    found = []
+    seen = set()
+    pending = [expr]
     while pending:
         part = pending.pop()
         if part in seen or part.stored or not part.heavy:
@@ -104,91 +154,31 @@ def long_reductions(expr: Expr) -> list[tuple[Reduce, int]]:
     return found
 
 
-def team_kernel(
-    expr: Expr, out: Load, target: Target, *, quick: bool, sequel: tuple[Expr, Load] | None = None
-) -> Kernel:
-    """Teams of threads share each reduction, and then the row of results that it is broadcast over.
-
-    `sequel` is a second result, of the same shape, that is a pointwise function of `out`.
-    """
-    reductions, order = long_reductions(expr), _order(out)
-    outer = [axis for axis in order if any(axes >> axis & 1 for _, axes in reductions)]
-    inner = [axis for axis in order if axis not in outer and out.shape[axis] != 1]
-    longest = max((reduction for reduction, _ in reductions), key=lambda reduction: typical(reduction.length))
-    rows, row = (typical(math.prod(out.shape[axis] for axis in axes)) for axes in (outer, inner))
-    if inner and (
-        inner[-1] != order[-1] or row > 4 * typical(longest.length) or row > max(rows, 1) * _LONGEST_LONE_ROW
-    ):
-        raise NeedsMemoryError(longest)
-    across = bool(outer) and not inner and _is_read_across(longest)
-    steps = {outer[-1]: vector_width(out, outer[-1])} if across else {}
-    teams = math.prod(out.shape[axis] // steps.get(axis, 1) for axis in outer)
-    size, spacing = _team_shape(longest, typical(teams), target, across=across)
-    threads = max(_THREADS, size * spacing)
-
-    code = Emitter(quick=quick)
-    code.width = steps[outer[-1]] if across else 1
-    code.line("follow_previous_kernel();")
-    member = code.define("idx", f"threadIdx.x / {spacing} % {size}")
-    place = f"threadIdx.x / {size * spacing} * {spacing} + threadIdx.x % {spacing}"
-    number = code.define("idx", f"idx(blockIdx.x) * {threads // size} + {place}")
-    # Spare teams repeat the last one's work, since every thread must reach the barriers.
-    active, clamped = f"{number} < {code.integer(teams)}", f"op::minimum<idx>({number}, {code.integer(teams)} - 1)"
-    point = _point(code, code.define("idx", clamped), out, outer, steps)
-    code.team = Team(size, spacing, threads, member, frozenset(name for index in point for name, _ in index.terms))
-
-    def write(cell: Point, guard: str) -> None:
-        full = [cell[inner.index(axis)] if axis in inner else index for axis, index in enumerate(point)]
-        value = code.value(expr, full)
-        code.store(out, full, value, both(active, guard))
-        if sequel:
-            code.substitutes = {out.buffer: value}
-            code.store(sequel[1], full, code.value(sequel[0], full), both(active, guard))
-
-    if inner:
-        code.share_out([out.shape[axis] for axis in inner], vector_width(out, inner[-1]), write)
-    else:
-        write([], f"{member} == 0")
-    return code.finish("normalize" if inner else "reduce", (ceil_div(teams, threads // size), 1, 1), threads)
+def unrolled_windows(expr: Expr) -> list[Reduce]:
+    """Those that are computed at the same index as `expr`."""
+    if expr.stored or not expr.heavy:
+        return []
+    if isinstance(expr, Apply):
+        operands = dict.fromkeys(expr.operands)
+        return list(dict.fromkeys(window for operand in operands for window in unrolled_windows(operand)))
+    return [expr] if isinstance(expr, Reduce) and not expr.by_team and is_unrolled(expr) else []
 
 
-def _team_shape(reduction: Reduce, teams: int, target: Target, *, across: bool) -> tuple[int, int]:
-    pieces = typical(reduction.length) // (1 if across else vector_width(reduction.source, -1))
-    if not across:
-        return min(_MOST_THREADS, max(min(_WARP, _power_of_two(pieces)), _power_of_two(ceil_div(pieces, 4)))), 1
-    spacing = min(8, _power_of_two(ceil_div(teams, target.multiprocessors)))
-    wanted = _power_of_two(ceil_div(target.multiprocessors * _RESIDENT_THREADS, teams))
-    return min(wanted, _power_of_two(ceil_div(pieces, 4)), 512 // spacing), spacing
-
-
-def _is_read_across(reduction: Reduce) -> bool:
-    """Whether neighbours in memory belong to different results."""
-    paces, kept = reduction.source.pace(), len(reduction.shape)
-    return min((pace for pace in paces[:kept] if pace), default=math.inf) < min(
-        pace or math.inf for pace in paces[kept:]
-    )
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (max(at_least, 1) - 1).bit_length()
-
-
-def _order(out: Load) -> list[int]:
+def loop_order(out: Load) -> list[int]:
+    """The axes that threads count through, from the slowest to the fastest."""
     return [axis for axis in movement.memory_order(out) if out.shape[axis] != 1] or [0]
 
 
-def _point(code: Emitter, position: str, out: Load, axes: Sequence[int], steps: dict[int, int]) -> list[Index]:
+def _is_read_across(reduction: Reduce) -> bool:
+    paces = reduction.source.pace()
+    kept = len(reduction.shape)
+    between_results = min((pace for pace in paces[:kept] if pace), default=math.inf)
+    return between_results < min(pace or math.inf for pace in paces[kept:])
+
+
+def _point(code: Emitter, position: str, out: Load, axes: Sequence[int], steps: Mapping[int, int]) -> list[Index]:
     point = [Index()] * len(out.shape)
     parts = code.split(position, [out.shape[axis] // steps.get(axis, 1) for axis in axes])
     for axis, index in zip(axes, parts, strict=True):
         point[axis] = combine([index], [steps.get(axis, 1)])._replace(lane=int(axis == axes[-1] and code.width > 1))
     return point
-
-
-def _windows(expr: Expr) -> list[Reduce]:
-    """The unrolled windows that are computed at the same index as `expr`."""
-    if expr.stored or not expr.heavy:
-        return []
-    if isinstance(expr, Apply):
-        return list(dict.fromkeys(window for operand in dict.fromkeys(expr.operands) for window in _windows(operand)))
-    return [expr] if isinstance(expr, Reduce) and not expr.by_team and is_unrolled(expr) else []

@@ -6,7 +6,7 @@ import functools
 
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from onnx_opt.runtime.cuda.trace.expressions import NIBBLES, Apply, Scalar
+from onnx_opt.runtime.cuda.ir.expressions import NIBBLES, Apply, Scalar
 
 _FLOATS = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double"}
 _FLOATS |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
@@ -48,8 +48,8 @@ _FORMULAS = {
     "gelu_tanh": "op::gelu_tanh({0})",
 }
 # Approximations whose error is well below the rounding of a 16-bit result.
-_QUICK = {"divide": "{0} * quick_reciprocal({1})", "exp": "quick_exp({0})", "gelu_tanh": "op::quick_gelu_tanh({0})"}
-_QUICK |= {"gelu": "op::quick_gelu({0})"}
+_FAST = {"divide": "{0} * fast_reciprocal({1})", "exp": "fast_exp({0})", "gelu_tanh": "op::fast_gelu_tanh({0})"}
+_FAST |= {"gelu": "op::fast_gelu({0})"}
 
 FUNCTIONS = frozenset({*_OPERATORS, *_MATH, *_HELPERS, *_HELPERS_OF_INTEGERS, *_FORMULAS, "invert"})
 
@@ -71,12 +71,13 @@ def register_type(dtype: DType) -> str:
     return storage_type(register_dtype(dtype))
 
 
-def formula(expr: Apply, operands: list[str], *, quick: bool) -> str:
-    function, dtype = expr.function, expr.dtype
+def formula(expr: Apply, operands: list[str], *, fast_math: bool) -> str:
+    function = expr.function
+    dtype = expr.dtype
     if function == "cast":
         return _cast(operands[0], expr.operands[0].dtype, dtype)
-    if quick and function in _QUICK and register_dtype(dtype) == FLOAT32:
-        return _QUICK[function].format(*operands)
+    if fast_math and function in _FAST and register_dtype(dtype) == FLOAT32:
+        return _FAST[function].format(*operands)
     if function == "dequantize" and isinstance(zero := expr.operands[2], Scalar) and zero.value == 0:
         return f"as_float({operands[0]}) * {operands[1]}"
     if function == "invert":

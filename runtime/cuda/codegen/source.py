@@ -13,24 +13,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.rewriter.ir import dims, dtypes
+from onnx_opt.rewriter.ir.dims import Dim, Sym
 from onnx_opt.rewriter.ir.dtypes import DType
 from onnx_opt.runtime.cuda.codegen.scalars import register_dtype, storage_type
-from onnx_opt.runtime.cuda.launches import FaultFlag, Kernel, Pointer, touched_bytes
-from onnx_opt.runtime.cuda.trace.expressions import NIBBLES, Buffer, Load
-from onnx_opt.runtime.cuda.trace.sizes import Varying, known_step
+from onnx_opt.runtime.cuda.ir.expressions import NIBBLES, Buffer, Load
+from onnx_opt.runtime.cuda.ir.launches import (
+    LARGEST_32_BIT_INDEX,
+    Argument,
+    FaultFlag,
+    Kernel,
+    Pointer,
+    touched_elements,
+)
+from onnx_opt.runtime.cuda.ir.sizes import Point, degrees, is_real, known_step, typical
 
 LANE = "lane"
 """A thread handles a few neighbouring elements. A value whose text holds this word differs among them."""
-_LARGEST_INT32_INDEX = 2**31 - 2**20
+BLOCK = "block"
+"""The variable that numbers the block of work."""
 
 
 class Index(NamedTuple):
     """constant + lane * LANE + the sum of coefficient * variable"""
 
-    terms: tuple[tuple[str, int], ...] = ()
-    constant: int = 0
-    lane: int = 0
+    terms: tuple[tuple[str, Dim], ...] = ()
+    constant: Dim = 0
+    lane: Dim = 0
 
     @staticmethod
     def of(variable: str, coefficient: int = 1) -> Index:
@@ -53,12 +62,13 @@ class Index(NamedTuple):
         return Index(self.terms, self.constant)
 
 
-def combine(indices: Sequence[Index], coefficients: Sequence[int], constant: int = 0) -> Index:
-    terms: dict[str, int] = {}
-    lane = 0
+def combine(indices: Sequence[Index], coefficients: Sequence[Dim], constant: Dim = 0) -> Index:
+    terms: dict[str, Dim] = {}
+    lane: Dim = 0
     for index, factor in zip(indices, coefficients, strict=True):
         if factor:
-            constant, lane = constant + index.constant * factor, lane + index.lane * factor
+            constant += index.constant * factor
+            lane += index.lane * factor
             for variable, coefficient in index.terms:
                 terms[variable] = terms.get(variable, 0) + coefficient * factor
     return Index(tuple(terms.items()), constant, lane)
@@ -75,19 +85,24 @@ class Source:
         self._outermost: set[str] = set()
         self._serial = itertools.count()
         self._parameters: dict[Hashable, str] = {}
-        self._pointers: dict[tuple[Load, bool], tuple[str, int]] = {}
+        self._pointers: dict[tuple[Load, bool], tuple[str, Dim]] = {}
         self._declarations: list[str] = []
-        self._arguments: list[Pointer | np.generic | FaultFlag] = []
-        self._reads: dict[Buffer, int] = {}
-        self._writes: dict[Buffer, int] = {}
+        self._arguments: list[Argument] = []
+        self._constants: dict[tuple[str, str], str] = {}
+        self._reads: dict[Buffer, Dim] = {}
+        self._writes: dict[Buffer, Dim] = {}
         self._largest = 0
+        self._extents: dict[Sym, None] = {}
 
     def line(self, text: str) -> None:
         self._blocks[-1].append(text)
 
-    def reach(self, index: int) -> None:
+    def reach(self, index: Dim) -> None:
         """Indices are 32 bits wide unless some can be as large as this."""
-        self._largest = max(self._largest, index)
+        if isinstance(index, Sym) and degrees(index):
+            self._extents[index] = None
+        else:
+            self._largest = max(self._largest, abs(Point({})(index)))
 
     def loop_variable(self) -> str:
         return f"at{next(self._serial)}"
@@ -123,33 +138,44 @@ class Source:
         self._enclosing.append(self.known)
         self.known = dict(self.known)
         yield
-        self.known, inner = self._enclosing.pop(), self._blocks.pop()
+        self.known = self._enclosing.pop()
+        inner = self._blocks.pop()
         self._blocks[-1] += [opening, *(f"  {text}" for text in inner), closing]
 
     @contextmanager
     def outermost(self) -> Iterator[None]:
         """Write ahead of the blocks that are open."""
-        blocks, enclosing, known, width = self._blocks, self._enclosing, self.known, self.width
-        top, *nested = *enclosing, known
-        self._blocks, self._enclosing, self.known, earlier = blocks[:1], [], top, len(top)
+        blocks = self._blocks
+        width = self.width
+        scopes = [*self._enclosing, self.known]
+        top, *nested = scopes
+        earlier = len(top)
+        self._blocks = blocks[:1]
+        self._enclosing = []
+        self.known = top
         yield
         for scope in nested:
             for key, name in itertools.islice(top.items(), earlier, None):
                 scope.setdefault(key, name)
-        self._blocks, self._enclosing, self.known, self.width = blocks, enclosing, known, width
+        self._blocks = blocks
+        self.width = width
+        *self._enclosing, self.known = scopes
 
-    def integer(self, value: int) -> str:
-        self.reach(abs(value))
-        if isinstance(value, Varying):
-            return self._parameter(("size", int(value), value.step), "idx", np.int64(value))
-        return str(value)
+    def integer(self, value: Dim) -> str:
+        self.reach(value)
+        if not isinstance(value, Sym):
+            return str(value)
+        if not degrees(value):
+            return self._parameter(value, "idx", np.int64(Point({})(value)))
+        return self._constant("idx", self._cell(value))
 
-    def scalar(self, value: float, dtype: DType) -> str:
+    def scalar(self, value: float | Sym, dtype: DType) -> str:
         """Most numbers are arguments, so that layers which differ only in them share a kernel."""
         dtype = register_dtype(dtype)
         ctype = storage_type(dtype)
-        if isinstance(value, Varying):
-            return f"{ctype}({self.integer(value)})"
+        if isinstance(value, Sym):
+            cell = self._cell(value)
+            return self._constant(ctype, f"bit_cast<double>({cell})" if is_real(value) else cell)
         if math.isinf(value):
             return f"{ctype}({'-' * (value < 0)}INFINITE)"
         if value == 1 or (value == 0 and math.copysign(1, value) > 0):
@@ -165,15 +191,16 @@ class Source:
             terms = ((base, 1), *(term for term in terms if term not in hoisted))
         if index.lane:
             terms = (*terms, (LANE, index.lane))
-        parts = [name if step == 1 and type(step) is int else f"{name} * {self.integer(step)}" for name, step in terms]
-        if index.constant or isinstance(index.constant, Varying) or not parts:
+        parts = [name if step == 1 else f"{name} * {self.integer(step)}" for name, step in terms]
+        if index.constant or not parts:
             parts.append(self.integer(index.constant))
         return " + ".join(parts)
 
-    def split(self, position: str, shape: Sequence[int]) -> list[Index]:
+    def split(self, position: str, shape: Sequence[Dim]) -> list[Index]:
         """The index in `shape` of the element at a row-major position."""
-        self.reach(math.prod(shape))
-        indices, single = [], [size == 1 and not isinstance(size, Varying) for size in shape]
+        self.reach(dims.volume(shape))
+        indices = []
+        single = [size == 1 for size in shape]
         for axis in reversed(range(len(shape))):
             if single[axis]:
                 indices.append(Index())
@@ -185,21 +212,26 @@ class Source:
                 position = self.define("idx", f"uidx({position}) / {size}")
         return indices[::-1]
 
-    def pointer(self, view: Load, *, written: bool = False) -> tuple[str, int]:
+    def pointer(self, view: Load, *, written: bool = False) -> tuple[str, Dim]:
         """An argument that points at the view's start, and the elements that remain to be skipped."""
         if (view, written) not in self._pointers:
             self._pointers[view, written] = self._new_pointer(view, written)
         return self._pointers[view, written]
 
-    def _new_pointer(self, view: Load, written: bool) -> tuple[str, int]:
+    def _new_pointer(self, view: Load, written: bool) -> tuple[str, Dim]:
         buffer = view.buffer
         self.reach(buffer.size)
         traffic = self._writes if written else self._reads
-        traffic[buffer] = max(traffic.get(buffer, 0), touched_bytes(view))
-        skipped = int(view.offset) % 2 if buffer.dtype in NIBBLES else 0
-        start = Pointer(buffer, (int(view.offset) - skipped) * dtypes.bits(buffer.dtype) // 8)
+        traffic[buffer] = max(traffic.get(buffer, 0), touched_elements(view), key=typical)
         # Without __restrict__, no load is moved above the wait for the kernel before.
         ctype = f"{'' if written else 'const '}{storage_type(buffer.dtype)}*"
+        if isinstance(view.offset, Sym):
+            first = self._parameter((Pointer(buffer, 0), written), ctype, Pointer(buffer, 0))
+            if buffer.dtype in NIBBLES:
+                return first, view.offset
+            return self._constant(ctype, f"{first} + {self.integer(view.offset)}"), 0
+        skipped = view.offset % 2 if buffer.dtype in NIBBLES else 0
+        start = Pointer(buffer, (view.offset - skipped) * dtypes.bits(buffer.dtype) // 8)
         return self._parameter((start, written), ctype, start), skipped
 
     def fault_flag(self) -> str:
@@ -208,7 +240,7 @@ class Source:
     def finish(
         self,
         name: str,
-        grid: tuple[int, int, int],
+        blocks: Dim,
         threads: int,
         *,
         header: str = "common.cuh",
@@ -216,24 +248,46 @@ class Source:
         attributes: str = "",
         shared_bytes: int = 0,
     ) -> Kernel:
-        bits = 32 if max(self._largest, grid[0] * threads) <= _LARGEST_INT32_INDEX else 64
-        text = "\n".join(
-            [
-                f"#define INDEX_BITS {bits}",
-                f'#include "{header}"',
-                preamble,
-                f"KERNEL {attributes or f'__launch_bounds__({threads})'} {name}({', '.join(self._declarations)}) {{",
-                *(f"  {line}" for line in self._blocks[0]),
-                "}\n",
-            ]
-        )
-        traffic = sum(self._reads.values()) + sum(self._writes.values())
-        blocks = (int(grid[0]), int(grid[1]), int(grid[2]))
+        statements = self._for_each_block(blocks, reuses_shared=bool(shared_bytes))
+        lines = [
+            f'#include "{header}"',
+            *filter(None, [preamble]),
+            f"KERNEL {attributes or f'__launch_bounds__({threads})'} {name}({', '.join(self._declarations)}) {{",
+            *(f"  {ctype} const {constant} = {value};" for (ctype, value), constant in self._constants.items()),
+            *(f"  {statement}" for statement in statements),
+            "}\n",
+        ]
         return Kernel(
-            name, text, self._arguments, blocks, threads, shared_bytes, list(self._reads), list(self._writes), traffic
+            name=name,
+            body="\n".join(lines),
+            arguments=tuple(self._arguments),
+            blocks=blocks,
+            threads=threads,
+            reads=tuple(self._reads),
+            writes=tuple(self._writes),
+            shared_bytes=shared_bytes,
+            extents=tuple(self._extents) if self._largest <= LARGEST_32_BIT_INDEX else None,
+            traffic=tuple((count, buffer) for buffer, count in (*self._reads.items(), *self._writes.items())),
         )
 
-    def _parameter(self, key: Hashable, ctype: str, argument: Pointer | np.generic | FaultFlag) -> str:
+    def _for_each_block(self, blocks: Dim, *, reuses_shared: bool) -> list[str]:
+        """A grid is fixed once it is captured. Where the number of blocks is not, each of the grid's takes several."""
+        if not isinstance(blocks, Sym):
+            return [f"const idx {BLOCK} = blockIdx.x;", *self._blocks[0]]
+        count = self._constant("idx", self._cell(blocks))  # below some index, and so within reach
+        turn = f"{{ run({BLOCK}); __syncthreads(); }}" if reuses_shared else f"run({BLOCK});"
+        loop = f"for (idx {BLOCK} = blockIdx.x; {BLOCK} < {count}; {BLOCK} += gridDim.x) {turn}"
+        inner = (f"  {statement}" for statement in self._blocks[0])
+        return [f"const auto run = [&](idx {BLOCK}) {{", *inner, "};", "#pragma unroll 1", loop]
+
+    def _cell(self, size: Sym) -> str:
+        """The host fills the table before a run, so a kernel reads it without waiting for the kernel before."""
+        return "*" + self._parameter(("cell", size), "const i64*", size)
+
+    def _constant(self, ctype: str, value: str) -> str:
+        return self._constants.setdefault((ctype, value), f"c{len(self._constants)}")
+
+    def _parameter(self, key: Hashable, ctype: str, argument: Argument) -> str:
         if key not in self._parameters:
             name = self._parameters[key] = f"p{len(self._arguments)}"
             self._declarations.append(f"{ctype} {name}")

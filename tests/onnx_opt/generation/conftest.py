@@ -1,10 +1,8 @@
-import contextlib
 import functools
 
 import pytest
 
 from models.exports import write_export
-from tests.runtime.cuda.emulator.arrays import DeviceArray
 
 
 @pytest.fixture(scope="session")
@@ -18,16 +16,3 @@ def export(tmp_path_factory):
         return path
 
     return folder
-
-
-@pytest.fixture(autouse=True)
-def _emulated_arrays_as_cupy(monkeypatch):
-    """A binding's buffers are written with two members of CuPy's arrays."""
-
-    def upload(target, values):
-        assert (target.dtype, target.shape) == (values.dtype, values.shape)
-        assert target.flags.c_contiguous
-        target.array[...] = values
-
-    monkeypatch.setattr(DeviceArray, "set", upload, raising=False)
-    monkeypatch.setattr(DeviceArray, "device", contextlib.nullcontext(), raising=False)

@@ -241,7 +241,7 @@ def test_only_one_position_of_a_prompt_reaches_the_head(name):
 def test_a_step_is_one_stage_on_the_gpu(name, sampling, monkeypatch):
     from tests.runtime.cuda.emulator import Planner
 
-    monkeypatch.setattr("onnx_opt.runtime.cuda.engine.open_device", lambda index: Planner())
+    monkeypatch.setattr("onnx_opt.runtime.cuda.execution.engine.open_device", lambda index: Planner())
     session = Session(step_of(name), device="cuda", precision="fp16", keep_io_types=False)
     session.run(None, feed_for(session, 1, sampling))
     assert launch_names(session).count("attention") == 2

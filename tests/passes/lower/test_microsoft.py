@@ -167,7 +167,7 @@ def test_a_genai_export_is_one_stage_of_standard_operators(monkeypatch):
     lowered = optimize(model, target="cuda").to_proto()
     assert {node.op_type for node in lowered.graph.node if node.domain} == {"GatherBlockQuantized"}
     assert_same(run_onnxruntime(lowered, genai_feed()), run_onnxruntime(genai(), genai_feed()), 1e-4)
-    monkeypatch.setattr("onnx_opt.runtime.cuda.engine.open_device", lambda index: Planner())
+    monkeypatch.setattr("onnx_opt.runtime.cuda.execution.engine.open_device", lambda index: Planner())
     session = Session(genai(), device="cuda", precision="fp16")
     session.run(None, genai_feed())
     assert launch_names(session).count("attention") == SMALL.layers

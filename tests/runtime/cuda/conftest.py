@@ -7,5 +7,5 @@ from tests.runtime.cuda.emulator import Planner
 def planner(monkeypatch):
     """Sessions on "cuda" plan for this device, and run nothing."""
     device = Planner()
-    monkeypatch.setattr("onnx_opt.runtime.cuda.engine.open_device", lambda index: device)
+    monkeypatch.setattr("onnx_opt.runtime.cuda.execution.engine.open_device", lambda index: device)
     return device

@@ -78,6 +78,7 @@ PRODUCTS = {
     "| y = Attention<q_num_heads=2, kv_num_heads=2>(q, k, v, m)",
     "attention-causal": "float[1,4,150,64] q, float[1,2,150,64] k, float[1,2,150,32] v |"
     "| y = Attention<is_causal=1>(q, k, v)",
+    "attention-wide": "float[1,2,40,256] q, float[1,1,70,256] k | | y = Attention<is_causal=1>(q, k, k)",
     "attention-bias": "float[3,2,70,16] q, float[3,2,70,16] k, float[1,70,70,2] b, bool[3,1,1,70] m | float f = {-3e38}"
     "| e = Tanh(b) t = Transpose<perm=[0,3,1,2]>(e) s = Where(m, t, f)"
     "a = Attention(q, k, k, s) y = Attention(a, k, q, s)",
@@ -118,7 +119,7 @@ OTHERS = {
 
 
 def build(text):
-    """The model and a feed."""
+    """The model and a feed, in which named sizes are 3."""
     rng = np.random.default_rng(zlib.crc32(text.encode()))
     inputs, weights, nodes = text.split("|")
     declarations = re.findall(r"\w+(?:\[[\d,]*\])? \w+(?: = \{[^}]*\})?", weights)
@@ -135,9 +136,25 @@ def build(text):
     return onnx.shape_inference.infer_shapes(model), feed
 
 
-def _random(info, rng):
+def with_unknown_sizes(model):
+    """A copy that declares only the ranks of its inputs."""
+    vague = onnx.ModelProto()
+    vague.CopyFrom(model)
+    del vague.graph.value_info[:]
+    for info in (*vague.graph.input, *vague.graph.output):
+        for dim in info.type.tensor_type.shape.dim:
+            dim.Clear()
+    return vague
+
+
+def random_feed(model, sizes, rng):
+    """`sizes` are by the dimensions' names."""
+    return {info.name: _random(info, rng, sizes) for info in model.graph.input}
+
+
+def _random(info, rng, sizes=None):
     dtype = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
-    shape = [dim.dim_value or 3 for dim in info.type.tensor_type.shape.dim]
+    shape = [dim.dim_value or (sizes or {}).get(dim.dim_param, 3) for dim in info.type.tensor_type.shape.dim]
     if dtype.kind == "f":
         return rng.uniform(-1, 1, shape).astype(dtype)
     return rng.random(shape) < 0.7 if dtype.kind == "b" else rng.integers(-128, 128, shape).astype(dtype)

@@ -1,4 +1,4 @@
-"""Small models from text, and a look at what a Session has planned."""
+"""Small models from text, and a look at what a Session has compiled."""
 
 import onnx.parser
 
@@ -7,12 +7,22 @@ def parse(text, opset=23):
     return onnx.parser.parse_model(f'<ir_version: 11, opset_import: ["": {opset}]>\n{text}')
 
 
-def plans_of(session):
-    return list(session._engine._workshop.plans.values())
+def programs_of(session):
+    return [executable.program for executable in session._engine._plans.executables]
+
+
+def for_any_size(session):
+    """The Session, made to run even its first request through the program for all sizes."""
+    session._engine._awaits_first_request = False
+    return session
+
+
+def launches_of(session):
+    """Of a Session that has run once, and in one stage: those of each program's last range."""
+    program = programs_of(session)[-1]
+    assert (program.start, program.cut) == (0, "")
+    return [launch for step in program.steps for launch in step.launches[-1]]
 
 
 def launch_names(session):
-    """Of a Session that has run once, and in one stage."""
-    (plan,) = plans_of(session)
-    assert not plan.stage.obstacle
-    return [step.launch.name for step in plan.stage.steps]
+    return [launch.name for launch in launches_of(session)]

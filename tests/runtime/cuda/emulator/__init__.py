@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import uuid
 import zlib
 
@@ -10,7 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from onnx_opt.rewriter.ops.math import activations
 from onnx_opt.rewriter.ops.nn import convolutions
-from onnx_opt.runtime.cuda.launches import Kernel, MatmulCall, Pointer, Target, byte_offset
+from onnx_opt.runtime.cuda.ir.launches import Kernel, MatmulCall, byte_offset
+from onnx_opt.runtime.cuda.ir.target import Target
 from tests.runtime.cuda.emulator import compiler
 from tests.runtime.cuda.emulator.arrays import DeviceArray, Namespace
 
@@ -27,13 +29,18 @@ class Memory:
 class Emulator:
     """`prefer` says what tuning finds fastest: "library", "own", or any other word to seed an arbitrary choice."""
 
-    xp, prefer = Namespace(), "own"
+    xp = Namespace()
+    prefer = "own"
+    capability = 80
+    multiprocessors = 2
 
     def __init__(self, prefer=None):
         self.prefer = prefer or self.prefer
-        self.target, self.identity = Target(80, 2, 160 << 10), f"emulator {self.prefer}"
+        self.target = Target.of_family(self.capability, self.multiprocessors, 64 << 20)
+        self.identity = f"emulator {self.capability} {self.prefer}"
         self.kernels = {}
         self._fault = np.zeros(1, np.int32)
+        self.fault_address = self._fault.ctypes.data
 
     def working(self):
         return contextlib.nullcontext()
@@ -61,6 +68,9 @@ class Emulator:
     def read(self, arrays):
         return [array.get() for array in arrays]
 
+    def reserve_transfers(self, size):
+        pass
+
     def upload(self, data):
         memory = Memory(data.nbytes)
         memory.bytes[:] = data
@@ -87,11 +97,17 @@ class Emulator:
     def workspace(self, launch):
         return 0
 
-    def action(self, launch, locate, workspace):
-        return _Action(self, launch, locate)
+    def resident_blocks(self, kernel):
+        return 3 * kernel.split_k  # so few that kernels loop over their blocks
+
+    def kernel_action(self, kernel, grid, arguments):
+        return _KernelAction(kernel, grid, arguments, self.target.has_warpgroups)
+
+    def library_action(self, launch, locate, workspace):
+        return _LibraryAction(launch, locate)
 
     def capture(self, actions, turns=None):
-        return _Replay(actions)
+        return _Replay(actions, turns)
 
     def microseconds(self, replay):
         launches = [action.launch for action in replay.actions]
@@ -99,38 +115,29 @@ class Emulator:
             return 1 + (all(isinstance(launch, Kernel) for launch in launches) != (self.prefer == "own"))
         return 1 + zlib.crc32("".join([self.prefer, *(getattr(each, "source", "") for each in launches)]).encode())
 
-    def peaks(self):
-        return 1e6, 1e8
-
-    def address(self, argument, locate):
-        if isinstance(argument, np.generic):
-            return argument.tobytes().ljust(8, b"\0")
-        address = (
-            locate(argument.buffer) + argument.offset if isinstance(argument, Pointer) else self._fault.ctypes.data
-        )
-        return address.to_bytes(8, "little")
-
 
 class Planner(Emulator):
-    """Plans for a GPU of an H100's size, and runs nothing."""
+    """Plans for a GPU with an H100's multiprocessors, and runs nothing."""
 
-    def __init__(self, capability=90, prefer="own"):
+    def __init__(self, capability=90, prefer="own", memory=1 << 30):
         super().__init__(prefer)
-        self.target, self.identity = Target(capability, 132, (227 if capability == 90 else 99) << 10), str(uuid.uuid4())
+        self.target = Target.of_family(capability, 132, memory)
+        self.identity = str(uuid.uuid4())
 
     def allocate(self, size):
         return Memory(size, poisoned=False)
 
     def capture(self, actions, turns=None):
-        return _Skipped(actions)
+        return _Skipped(actions, turns)
 
 
 class _Replay:
-    def __init__(self, actions):
+    def __init__(self, actions, turns):
         self.actions = actions
+        self.is_branched = any(turn.stream for turn in turns or ())
 
     def __call__(self):
-        compiler.compile_all([action.launch for action in self.actions if isinstance(action.launch, Kernel)])
+        compiler.compile_all([action for action in self.actions if isinstance(action, _KernelAction)])
         for action in self.actions:
             action()
 
@@ -140,17 +147,26 @@ class _Skipped(_Replay):
         pass
 
 
-class _Action:
-    def __init__(self, device, launch, locate):
-        self._device, self.launch, self._locate = device, launch, locate
+@dataclasses.dataclass
+class _KernelAction:
+    launch: Kernel
+    grid: int
+    arguments: bytes
+    has_warpgroups: bool
 
     def __call__(self):
-        launch = self.launch
-        if isinstance(launch, Kernel):
-            arguments = b"".join(self._device.address(argument, self._locate) for argument in launch.arguments)
-            compiler.launch(launch, arguments)
-            return
-        call = launch.call
+        compiler.launch(self)
+
+
+class _LibraryAction:
+    def __init__(self, launch, locate):
+        assert launch.call.is_static, "libraries fix their sizes"
+        self.launch = launch
+        self._locate = locate
+
+    @np.errstate(all="ignore")  # padded rows hold anything
+    def __call__(self):
+        call = self.launch.call
         a, b = (self._array(view).astype(np.float64) for view in (call.a, call.b))
         if isinstance(call, MatmulCall):
             y = a @ b.transpose(0, 2, 1)

@@ -1,5 +1,7 @@
 """Arrays that are as strict, and as careless, as CuPy's: they never mix with NumPy's, and indices wrap around."""
 
+import contextlib
+
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
@@ -7,6 +9,8 @@ from onnx_opt.rewriter.ops.math import special
 
 
 class DeviceArray(NDArrayOperatorsMixin):
+    device = contextlib.nullcontext()
+
     def __init__(self, array):
         self.array = np.asarray(array)
 
@@ -16,6 +20,11 @@ class DeviceArray(NDArrayOperatorsMixin):
 
     def get(self):
         return self.array.copy()
+
+    def set(self, values):
+        assert (self.dtype, self.shape) == (values.dtype, values.shape)
+        assert self.flags.c_contiguous
+        self.array[...] = values
 
     def item(self):
         return self.array.item()

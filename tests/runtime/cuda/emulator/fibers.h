@@ -13,25 +13,28 @@ float fmodf(float, float), powf(float, float), fmaxf(float, float), fminf(float,
 double fmod(double, double), pow(double, double);
 }
 
-extern struct Place { unsigned x, y, z; } threadIdx, blockIdx;
+extern struct Place { unsigned x, y, z; } threadIdx, blockIdx, gridDim;
 
 namespace emulator {
-constexpr int MOST = 1024;
+constexpr int MOST = 2048, MOST_BLOCKS = 8;
 struct Barrier { int arrived, round; };
-extern unsigned char shared[];
+// The running thread's number in its cluster, and its block's shared memory.
+extern unsigned fiber;
+extern unsigned char* shared;
 extern unsigned shared_bytes, threads;
-extern Barrier block, warps[];
+extern Barrier cluster, blocks[], warps[];
 extern bool turn[];
 
 void wait(Barrier& barrier, int count);
+unsigned char* shared_of(unsigned rank);
 
 // Every lane's value. Two sets of slots take turns, so that one barrier is enough.
 template <class T>
 const T* exchange(T value) {
   static T slots[2][MOST];
-  T* set = slots[turn[threadIdx.x] ^= true];
-  set[threadIdx.x] = value;
-  wait(warps[threadIdx.x / 32], 32);
-  return set + threadIdx.x / 32 * 32;
+  T* set = slots[turn[fiber] ^= true];
+  set[fiber] = value;
+  wait(warps[fiber / 32], 32);
+  return set + fiber / 32 * 32;
 }
 }  // namespace emulator

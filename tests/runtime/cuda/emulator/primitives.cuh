@@ -7,6 +7,7 @@
 #define INFINITE __builtin_inff()
 #define __shared__ static
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 
 inline float from_f16(u16 bits) {
   _Float16 value;
@@ -25,13 +26,14 @@ inline u32 to_bf16(float value) {
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 inline u32 to_bf16_pair(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
+inline u32 to_tf32(u32 bits) { return (bits & 0x7f800000) == 0x7f800000 ? bits : (bits + 0x1000) & ~0x1fffu; }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
-inline float quick_reciprocal(float x) { return 1 / x; }
-inline float quick_exp2(float x) { return exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_exp2(float x) { return exp2f(x); }
 inline void release_next_kernel() {}
 inline void await_previous_kernel() {}
-inline void __syncthreads() { emulator::wait(emulator::block, emulator::threads); }
+inline void __syncthreads() { emulator::wait(emulator::blocks[blockIdx.y], emulator::threads); }
 
 template <class T>
 T __shfl_xor_sync(u32, T value, int distance) {
@@ -70,4 +72,58 @@ void warp_mma(A*, B*, C* c, const u32 (&a)[4], u32 b0, u32 b1) {
         auto* right = reinterpret_cast<const B*>(&all[(lane % 4 * 2 + cell % 2) * 4 + quad].b[half]);
         for (unsigned k = 0; k < 4 / sizeof(A); ++k) c[cell] += C(left[k]) * C(right[k]);
       }
+}
+
+// Hopper's instructions, after the PTX manual. They finish at once, so a missing wait or fence goes unnoticed.
+inline void show_to_tensor_cores() {}
+inline void begin_warpgroup_mma() {}
+inline void commit_warpgroup_mma() {}
+template <int>
+void await_warpgroup_mma() {}
+template <class T>
+void pin(T&) {}
+inline u64 tile_descriptor(u32 address) { return address >> 4; }
+
+// The hardware swizzles by the address: the chunk within a row of 128 bytes is XORed with the row's low bits.
+template <class T>
+const T& tile_element(u64 descriptor, int row, int column) {
+  const u32 address = u32(descriptor << 4) + row * 128 + column * sizeof(T);
+  if (address >= emulator::shared_bytes) abort();
+  return *reinterpret_cast<const T*>(emulator::shared + (address ^ (address >> 3 & 0x70)));
+}
+inline int result_row(int at) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + at / 2 % 2 * 8; }
+inline int result_column(int at) { return at / 4 * 8 + threadIdx.x % 4 * 2 + at % 2; }
+
+template <class A, class B, class C>
+void warpgroup_mma(A*, B*, C* d, int columns, u64 a, u64 b, bool accumulate) {
+  for (int at = 0; at < columns / 2; ++at) {
+    if (!accumulate) d[at] = 0;
+    for (unsigned k = 0; k < 32 / sizeof(A); ++k)
+      d[at] += C(tile_element<A>(a, result_row(at), k)) * C(tile_element<B>(b, result_column(at), k));
+  }
+}
+using s8 = i8;
+template <int COLUMNS, class A, class B>
+struct WarpgroupMultiply {
+  template <class C>
+  void operator()(C* d, u64 a, u64 b) const { warpgroup_mma((A*)0, (B*)0, d, COLUMNS, a, b, true); }
+};
+template <class T>
+void warpgroup_mma_64(T*, float* d, u64 a, u64 b, bool accumulate) { warpgroup_mma((T*)0, (T*)0, d, 64, a, b, accumulate); }
+
+template <class T>
+void warpgroup_mma_64_by_columns(T*, float* d, const u32* a, u64 b) {
+  struct Fragment { u32 words[4]; };
+  const Fragment* all = emulator::exchange(Fragment{{a[0], a[1], a[2], a[3]}});
+  for (int at = 0; at < 32; ++at)
+    for (int k = 0; k < 16; ++k) {
+      const u32& word = all[threadIdx.x % 32 / 4 * 4 + k % 8 / 2].words[at / 2 % 2 + k / 8 * 2];
+      d[at] += float(reinterpret_cast<const T*>(&word)[k % 2]) * float(tile_element<T>(b, k, result_column(at)));
+    }
+}
+
+inline void sync_cluster() { emulator::wait(emulator::cluster, emulator::threads * gridDim.y); }
+inline void load_from_block(u32 (&words)[4], u32 address, u32 rank) {
+  if (address + 16 > emulator::shared_bytes || rank >= gridDim.y) abort();
+  memcpy(words, emulator::shared_of(rank) + address, 16);
 }

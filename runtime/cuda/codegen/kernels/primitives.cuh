@@ -1,0 +1,155 @@
+// Everything that is PTX. No CUDA header is needed, so NVRTC compiles a kernel in tens of milliseconds.
+#pragma once
+
+#define KERNEL extern "C" __global__ void
+#define DEVICE __device__ __forceinline__
+#define DYNAMIC_SHARED(name) extern __shared__ __align__(1024) unsigned char name[]
+#define INFINITE __int_as_float(0x7f800000)
+
+DEVICE float from_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+DEVICE u32 to_f16_pair(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+  return bits;
+}
+DEVICE u32 to_bf16_pair(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+  return bits;
+}
+#if __CUDA_ARCH__ >= 890
+#define HAS_FLOAT8
+DEVICE u8 to_e4m3_saturating(float value) {
+  u16 bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#endif
+DEVICE u32 to_tf32(u32 bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+}
+DEVICE float max_or_nan(float a, float b) {
+  float value;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(value) : "f"(a), "f"(b));
+  return value;
+}
+DEVICE float min_or_nan(float a, float b) {
+  float value;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(value) : "f"(a), "f"(b));
+  return value;
+}
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Dependent launch: the next kernel may start now, and this one waits until the one before has finished.
+DEVICE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Sixteen bytes from global to shared memory, or zeros if not `inside`.
+DEVICE void copy_async(u32 target, const void* source, bool inside) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(inside ? 16 : 0)
+               : "memory");
+}
+// The same through the L1 cache, for windows that overlap.
+DEVICE void copy_async_cached(u32 target, const void* source, bool inside) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(inside ? 16 : 0)
+               : "memory");
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int UNFINISHED>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(UNFINISHED) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit cells; each lane gives the address of one row.
+template <bool TRANSPOSED = false>
+DEVICE void load_matrices(u32 (&m)[4], u32 row) {
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory");
+}
+
+// One warp's c[16, 8] += a[16, 32 bytes] * b[8, 32 bytes]. The null pointers choose the types.
+#define DEFINE_MMA(A, B, C, SHAPE_AND_TYPES, R)                                                            \
+  DEVICE void warp_mma(A*, B*, C* c, const u32 (&a)[4], u32 b0, u32 b1) {                                  \
+    asm("mma.sync.aligned." SHAPE_AND_TYPES " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : R(c[0]), R(c[1]), R(c[2]), R(c[3])                                                               \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                   \
+  }
+DEFINE_MMA(f16, f16, float, "m16n8k16.row.col.f32.f16.f16.f32", "+f")
+DEFINE_MMA(bf16, bf16, float, "m16n8k16.row.col.f32.bf16.bf16.f32", "+f")
+DEFINE_MMA(tf32, tf32, float, "m16n8k8.row.col.f32.tf32.tf32.f32", "+f")
+DEFINE_MMA(i8, i8, i32, "m16n8k32.row.col.s32.s8.s8.s32", "+r")
+DEFINE_MMA(i8, u8, i32, "m16n8k32.row.col.s32.s8.u8.s32", "+r")
+DEFINE_MMA(u8, i8, i32, "m16n8k32.row.col.s32.u8.s8.s32", "+r")
+DEFINE_MMA(u8, u8, i32, "m16n8k32.row.col.s32.u8.u8.s32", "+r")
+#ifdef HAS_FLOAT8
+DEFINE_MMA(e4m3, e4m3, float, "m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f")
+#endif
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define HAS_WARPGROUPS
+DEVICE void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void begin_warpgroup_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_warpgroup_mma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int UNFINISHED>
+DEVICE void await_warpgroup_mma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(UNFINISHED) : "memory");
+}
+// Keeps the compiler from moving a use of the accumulator across the wait.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(i32& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+// Describes rows of 128 bytes, swizzled in groups of eight.
+DEVICE u64 tile_descriptor(u32 address) { return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
+
+// d[64, 64] += a[64, 16] * b. In the second, a is in registers and b's rows are the inner axis.
+#define EIGHT(d, at) "+f"(d[at]), "+f"(d[at + 1]), "+f"(d[at + 2]), "+f"(d[at + 3]), "+f"(d[at + 4]), "+f"(d[at + 5]), \
+                     "+f"(d[at + 6]), "+f"(d[at + 7])
+#define MMA_64(T) "wgmma.mma_async.sync.aligned.m64n64k16.f32." #T "." #T " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, "  \
+                  "%10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, " \
+                  "%30, %31}, "
+#define DEFINE_WARPGROUP_MMA(T)                                                                                       \
+  DEVICE void warpgroup_mma_64(T*, float* d, u64 a, u64 b, bool accumulate) {                                         \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0;" MMA_64(T) "%32, %33, add, 1, 1, 0, 0; }"                \
+                 : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24) : "l"(a), "l"(b), "r"(int(accumulate)));      \
+  }                                                                                                                   \
+  DEVICE void warpgroup_mma_64_by_columns(T*, float* d, const u32* a, u64 b) {                                        \
+    asm volatile(MMA_64(T) "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                                                   \
+                 : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24)                                               \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                               \
+  }
+DEFINE_WARPGROUP_MMA(f16)
+DEFINE_WARPGROUP_MMA(bf16)
+
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
+DEVICE void load_from_block(u32 (&words)[4], u32 address, u32 rank) {
+  asm volatile("{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %4, %5;"
+               "  ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [remote]; }"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address), "r"(rank) : "memory");
+}
+#endif

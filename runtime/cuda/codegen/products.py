@@ -1,0 +1,299 @@
+"""Our own kernel for products and convolutions. It fuses any pointwise expression before and after the sums."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from onnx_opt.rewriter.ir import dims, dtypes
+from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
+from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
+from onnx_opt.runtime.cuda.codegen.emitter import Emitter, Indices, both
+from onnx_opt.runtime.cuda.codegen.scalars import register_type, storage_type
+from onnx_opt.runtime.cuda.codegen.source import BLOCK, LANE, Index, combine
+from onnx_opt.runtime.cuda.ir.expressions import Buffer, Expr, Load
+from onnx_opt.runtime.cuda.ir.launches import Kernel, arithmetic_of
+from onnx_opt.runtime.cuda.ir.sizes import ceil_div, divides, opaque, typical
+from onnx_opt.runtime.cuda.ir.target import RESERVED_SHARED_BYTES, Target
+
+CHUNK_BYTES = 16
+"""What a thread copies at once."""
+COLUMN_GROUP = 32
+"""A tile's columns come in multiples of this."""
+_STAGE_BYTES = 128
+_STEP_BYTES = 32
+_OWNED_COLUMNS = 8
+_PTX_TYPES = {"i8": "s8"}
+_LAGGING_STAGES = 4
+_DEEP = 3
+_EXTRA_REGISTERS = 24
+_REGISTERS_FOR_TWO_BLOCKS = 128
+# Weights up to this size are read through L1. All blocks reading the same few lines would queue at L2.
+_CACHED_BYTES = 32 * 1024
+
+
+@dataclass(frozen=True)
+class Operands:
+    """sums[batch, row, column] = a[batch, *row, *inner] . b[batch, column, inner]"""
+
+    a: Expr
+    b: Load
+    row_rank: int
+    a_type: DType
+    grouped: bool
+    """Whether batches lie side by side in the result, as a convolution's groups do, and not one after another."""
+    raw: Load | None = None
+    """If `a` is a pointwise expression, the one operand of it that is copied; the rest is applied in shared memory."""
+    overlapping: bool = False
+    packed: Expr | None = None
+    """What `b` holds, as [1, columns, blocks, block], if it is unpacked on its way into shared memory instead."""
+
+    tf32: bool = False
+
+    @property
+    def rows(self) -> Dim:
+        return dims.volume(self.a.shape[1 : 1 + self.row_rank])
+
+    @property
+    def tiles(self) -> Dim:
+        """The stages that the inner axis takes."""
+        return dims.ceil_div(self.b.shape[2] * self.a_type.itemsize, _STAGE_BYTES)
+
+    def uses_warpgroups(self, target: Target) -> bool:
+        """`wgmma` would truncate float32 to tf32, which shrinks every layer's result a little. We round."""
+        return target.has_warpgroups and self.a_type != FLOAT32
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    split_k: int = 1
+    """How many blocks of a cluster share the inner axis."""
+    crowded: bool = False
+    """Whether blocks wait for a multiprocessor, so that each should take less shared memory."""
+
+
+def kernel(
+    operands: Operands, sums: Buffer, epilogue: Expr, out: Load, tiling: Tiling, target: Target, *, fast_math: bool
+) -> Kernel:
+    """`epilogue` and `out` have the result's rows as their leading axes, and its columns as the last."""
+    b = operands.b
+    inner = b.shape[2]
+    # The layers of a dense block differ only in depth, and so share a kernel.
+    if operands.raw and isinstance(inner, int) and typical(operands.tiles) > _DEEP and b.strides == (0, inner, 1):
+        chunk = CHUNK_BYTES // operands.a_type.itemsize
+        depth = opaque(inner // chunk) * chunk
+        operands = replace(operands, b=b.moved((*b.shape[:2], depth), (0, depth, 1), b.offset))
+    result = _Writer(operands, tiling, target, fast_math).write(sums, epilogue, out)
+    arithmetic = arithmetic_of(operands.a_type, tf32=operands.tf32)
+    return replace(result, split_k=tiling.split_k, flops=2 * operands.rows * b.size, arithmetic=arithmetic)
+
+
+def launch_bounds(target: Target, threads: int, registers: int, shared_bytes: int, split_k: int) -> str:
+    """Asks the compiler for as many resident blocks as `registers` for each thread and the shared memory allow."""
+    resident = max(1, target.resident_blocks(threads, registers, shared_bytes))
+    cluster = f" __cluster_dims__(1, {split_k}, 1)" if split_k > 1 else ""
+    return f"__launch_bounds__({threads}, {resident}){cluster}"
+
+
+class _Writer:
+    def __init__(self, operands: Operands, tiling: Tiling, target: Target, fast_math: bool) -> None:
+        self._operands = operands
+        self._tiling = tiling
+        self._target = target
+        self._code = code = Emitter(fast_math=fast_math)
+        self._batches, self._columns, self._inner = operands.b.shape
+        self._chunk = CHUNK_BYTES // operands.a_type.itemsize
+        self._threads = 2 * tiling.rows
+        row_blocks = dims.ceil_div(operands.rows, tiling.rows)
+        column_blocks = dims.ceil_div(self._columns, tiling.columns)
+        self._blocks = self._batches * row_blocks * column_blocks
+        # Neighbouring blocks share the larger operand, so that it is read from memory once.
+        if typical(self._columns) > 8 * typical(operands.rows):
+            self._batch, column_block, row_block = code.split(BLOCK, (self._batches, column_blocks, row_blocks))
+        else:
+            self._batch, row_block, column_block = code.split(BLOCK, (self._batches, row_blocks, column_blocks))
+        self._top = code.define("idx", code.text(combine([row_block], [tiling.rows])))
+        self._left = code.define("idx", code.text(combine([column_block], [tiling.columns])))
+
+    def write(self, sums: Buffer, epilogue: Expr, out: Load) -> Kernel:
+        code = self._code
+        operands = self._operands
+        tiling = self._tiling
+        stages, lag, shared_bytes = self._stages()
+        sum_type = "i32" if dtypes.is_integer(operands.a_type) else "float"
+        types = [storage_type(operands.a_type), storage_type(operands.b.buffer.dtype), sum_type]
+        if operands.tf32 and operands.a_type == FLOAT32:
+            types[:2] = ["tf32", "tf32"]
+        code.line(f"using P = Product<{', '.join(types)}, {tiling.rows}, {tiling.columns}, {stages}, {lag}>;")
+        code.line(f"DYNAMIC_SHARED(shared); {sum_type} sums[P::SUMS];")
+        code.width = self._chunk
+        self._write_copies()
+        steps = _STAGE_BYTES // _STEP_BYTES
+        if not isinstance(self._inner, Sym):
+            steps = min(steps, ceil_div(self._inner * operands.a_type.itemsize, _STEP_BYTES))
+        weight = str(bool(operands.b.buffer.contents or operands.packed)).lower()
+        code.line(f"P::run<{weight}, {steps}>(sums, shared, {self._span()}, copy_a, copy_b, prepare_a, Multiply());")
+        if tiling.split_k > 1:
+            code.line(f"if (!P::gather_parts<{tiling.split_k}>(sums, shared)) return;")
+        self._write_epilogue(sums, epilogue, out)
+        registers = 32 + 3 * tiling.columns // 4
+        if isinstance(self._blocks, Sym) or operands.a_type == FLOAT32:  # sizes, or operands, lie in registers too
+            registers = max(registers, min(registers + _EXTRA_REGISTERS, _REGISTERS_FOR_TWO_BLOCKS))
+        return code.finish(
+            "product",
+            self._blocks,
+            self._threads,
+            header="product.cuh",
+            preamble=self._warpgroup_mma(types),
+            attributes=launch_bounds(self._target, self._threads, registers, shared_bytes, tiling.split_k),
+            shared_bytes=shared_bytes,
+        )
+
+    def _span(self) -> str:
+        """This block's first stage of the inner axis, and how many it takes."""
+        tiles = self._code.integer(self._operands.tiles)
+        if self._tiling.split_k == 1:
+            return f"0, {tiles}"
+        first, last = (f"{tiles} * {part} / {self._tiling.split_k}" for part in ("blockIdx.y", "(blockIdx.y + 1)"))
+        return f"{first}, {last} - {first}"
+
+    def _stages(self) -> tuple[int, int, int]:
+        """As deep a pipeline as leaves room for other blocks, or for the next kernel, on the multiprocessor.
+
+        Returns the stages, whether the tensor cores lag behind the copies, and the shared memory.
+        """
+        tiling = self._tiling
+        room = self._target.shared_bytes
+        stage = (tiling.rows + tiling.columns) * _STAGE_BYTES
+        tiles = dims.ceil_div(self._operands.tiles, tiling.split_k)
+        stages = min(max((room // 2 - RESERVED_SHARED_BYTES) // stage, 3), 4 if tiling.crowded else 8, room // stage)
+        if 3 * stage > room // 2:
+            stages = min(4, room // stage)
+        # The blocks of a cluster pass their sums through the same memory.
+        least = 4 * tiling.rows * tiling.columns if tiling.split_k > 1 else 0
+        if not isinstance(tiles, Sym) and tiles <= stages:
+            return tiles + 2, 1, max(tiles * stage, least)  # nothing is reused
+        lags = stages >= _LAGGING_STAGES and self._operands.uses_warpgroups(self._target)
+        return stages, int(lags), max(stages * stage, least)
+
+    def _clamped(self, start: str, offset: str, size: Dim, tile: int) -> tuple[str, str]:
+        """A row or column that exists, and whether it is the one asked for."""
+        code = self._code
+        wanted = code.define("idx", f"{start} + {offset}")
+        if divides(tile, size):
+            return wanted, ""
+        count = code.integer(size)
+        return code.define("idx", f"op::minimum<idx>({wanted}, {count} - 1)"), f"{wanted} < {count}"
+
+    def _write_copies(self) -> None:
+        code = self._code
+        operands = self._operands
+        tiling = self._tiling
+        row_shape = operands.a.shape[1 : 1 + operands.row_rank]
+        inner_shape = operands.a.shape[1 + operands.row_rank :]
+        places = [
+            self._clamped(self._top, f"P::copied_row({turn})", operands.rows, tiling.rows)
+            for turn in range(tiling.rows * 8 // self._threads)
+        ]
+        rows = [code.split(row, row_shape) for row, _ in places]
+        columns = [
+            self._clamped(self._left, f"P::copied_column({turn})", self._columns, tiling.columns)
+            for turn in range(tiling.columns * 8 // self._threads)
+        ]
+        with code.block("const auto copy_a = [&](int tile, u8* stage) {", "};"):
+            inner, inside = self._inner_point(inner_shape)
+            for turn, row in enumerate(rows):
+                source, guard = code.address(
+                    operands.raw or operands.a, [self._batch, *row, *inner], both(inside, places[turn][1])
+                )
+                self._copy(turn, source, guard, cached=operands.overlapping)
+        with code.block("const auto copy_b = [&](int tile, u8* stage) {", "};"):
+            if operands.packed:
+                self._write_unpacking(operands.packed, columns)
+            else:
+                inner, inside = self._inner_point((self._inner,))
+                small = typical(operands.b.size) * operands.a_type.itemsize <= _CACHED_BYTES
+                for turn, (column, exists) in enumerate(columns):
+                    point = [self._batch, Index.of(column), *inner]
+                    self._copy(turn, *code.address(operands.b, point, both(inside, exists)), cached=small)
+        with code.block("const auto prepare_a = [&](int tile, u8* stage) {", "};"):
+            if operands.raw:
+                inner, inside = self._inner_point(inner_shape)
+                for turn, row in enumerate(rows):
+                    self._write_prologue(operands.raw, turn, [self._batch, *row, *inner], inside)
+
+    def _copy(self, turn: int, source: str, guard: str, *, cached: bool) -> None:
+        function = "copy_async_cached" if cached else "copy_async"
+        self._code.line(f"{function}(shared_address(stage) + P::copied_offset({turn}), {source}, {guard});")
+
+    def _inner_point(self, shape: Shape) -> tuple[list[Index], str]:
+        code = self._code
+        chunks = self._inner // self._chunk
+        chunk = code.define("idx", "tile * 8 + threadIdx.x % 8")
+        point = code.split(chunk, (*shape[:-1], shape[-1] // self._chunk))
+        point[-1] = combine(point[-1:], [self._chunk])._replace(lane=1)
+        return point, "" if divides(8, chunks) else code.define("bool", f"{chunk} < {code.integer(chunks)}")
+
+    def _write_unpacking(self, packed: Expr, columns: list[tuple[str, str]]) -> None:
+        code = self._code
+        inner, inside = self._inner_point(packed.shape[2:])
+        values = [code.value(packed, [self._batch, Index.of(column), *inner], inside) for column, _ in columns]
+        for turn, value in enumerate(values):
+            row = code.variable("float", f"{inside or 'true'} ? {value} : 0.f", per_lane=True).removesuffix(f"[{LANE}]")
+            place = f"reinterpret_cast<{storage_type(self._operands.a_type)}*>(stage + P::copied_offset({turn}))"
+            code.line(f"store({place}, 0, {row});")
+
+    def _write_prologue(self, raw: Load, turn: int, point: Indices, inside: str) -> None:
+        code = self._code
+        name = code.name()
+        ctype = register_type(self._operands.a.dtype)
+        place = f"reinterpret_cast<{storage_type(raw.buffer.dtype)}*>(stage + P::copied_offset({turn}))"
+        code.line(f"{register_type(raw.dtype)} {name}[{self._chunk}]; load({name}, {place}, 0, true);")
+        code.substitutes = {raw.buffer: f"{name}[{LANE}]"}
+        value = code.variable(ctype, code.value(self._operands.a, point, inside), per_lane=True)
+        code.line(f"if ({inside or 'true'}) store({place}, 0, {value.removesuffix(f'[{LANE}]')});")
+        code.substitutes = {}
+
+    def _write_epilogue(self, sums: Buffer, epilogue: Expr, out: Load) -> None:
+        code = self._code
+        operands = self._operands
+        tiling = self._tiling
+        code.width = _OWNED_COLUMNS
+        rows = []
+        results = []
+        for half in range(2):
+            row, exists = self._clamped(self._top, f"P::owned_row({half})", operands.rows, tiling.rows)
+            if not operands.grouped and self._batches != 1:
+                row = code.define("idx", code.text(combine([self._batch, Index.of(row)], [operands.rows, 1])))
+            rows.append((code.split(row, out.shape[:-1]), exists))
+        for group in range(tiling.columns // COLUMN_GROUP):
+            piece = code.define("idx", f"{self._left} / 8 + {4 * group} + threadIdx.x % 4")
+            column = Index.of(piece, _OWNED_COLUMNS)._replace(lane=1)
+            inside = "" if divides(tiling.columns, self._columns) else code.within(column, self._columns)
+            column = combine([self._batch, column], [self._columns if operands.grouped else 0, 1])
+            for half, (row_point, exists) in enumerate(rows):
+                element = f"sums[{16 * group + 2 * half} + {LANE} / 2 * 4 + {LANE} % 2]"
+                code.substitutes = {sums: code.define(register_type(sums.dtype), element)}
+                point = [*row_point, column]
+                results.append((point, code.value(epilogue, point, inside), both(exists, inside)))
+        for point, value, guard in results:  # stores come last, so that no load has to wait for one
+            code.store(out, point, value, guard)
+
+    def _warpgroup_mma(self, types: list[str]) -> str:
+        if not self._operands.uses_warpgroups(self._target):
+            return "struct Multiply {};"
+        count = self._tiling.columns // 2
+        size = self._operands.a_type.itemsize
+        a, b = (_PTX_TYPES.get(name, name) for name in types[:2])
+        total, kind = ("s32", "r") if types[2] == "i32" else ("f32", "f")
+        scales = "" if total == "s32" else ", 1, 1"
+        options = scales + (", 0, 0" if size == 2 else "")  # only 16-bit operands can be transposed
+        instruction = f"wgmma.mma_async.sync.aligned.m64n{self._tiling.columns}k{_STEP_BYTES // size}.{total}.{a}.{b}"
+        registers = ", ".join(f"%{number}" for number in range(count))
+        outputs = ", ".join(f'"+{kind}"(d[{number}])' for number in range(count))
+        return (
+            f"struct Multiply {{ DEVICE void operator()({types[2]}* d, u64 a, u64 b) const {{\n"
+            f'  asm volatile("{instruction} {{{registers}}}, %{count}, %{count + 1}, 1{options};"\n'
+            f'    : {outputs} : "l"(a), "l"(b));\n}} }};'
+        )

@@ -1,0 +1,1 @@
+"""All that touches CuPy, the driver, NVRTC, cuBLASLt and cuDNN."""

@@ -1,0 +1,1 @@
+"""Runs programs: CUDA graphs for concrete sizes, bindings, and the operators between stages."""

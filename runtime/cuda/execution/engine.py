@@ -1,0 +1,158 @@
+"""The engine of `device="cuda"`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from onnx_opt.rewriter import Graph, Tensor
+from onnx_opt.rewriter.errors import OnnxOptError
+from onnx_opt.rewriter.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from onnx_opt.rewriter.ops.registry import Value
+from onnx_opt.runtime.cuda.driver.device import ARRAY_TYPES, Device, missing_library
+from onnx_opt.runtime.cuda.execution import eager, profiling
+from onnx_opt.runtime.cuda.execution.bindings import Replayed, Staged
+from onnx_opt.runtime.cuda.execution.executable import Invocation
+from onnx_opt.runtime.cuda.execution.plans import PlanCache
+from onnx_opt.runtime.cuda.execution.runner import Runner
+from onnx_opt.runtime.cuda.ir.printing import printed
+from onnx_opt.runtime.cuda.ir.weights import Weights
+from onnx_opt.runtime.cuda.lowering.builder import Context
+from onnx_opt.runtime.engine import Binding
+from onnx_opt.runtime.profile import KernelRecord
+
+_NARROW_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
+
+
+def open_device(index: int) -> Device:
+    try:
+        from onnx_opt.runtime.cuda.driver.gpu import Gpu
+
+        return Gpu(index)
+    except ImportError as error:
+        raise missing_library(str(error.name or error)) from error
+
+
+class CudaEngine:
+    """Runs take turns, because their programs share one arena. Each binding has memory of its own."""
+
+    def __init__(self, graph: Graph, *, device_index: int, precision: str | None, keep_io_types: bool) -> None:
+        self.device = open_device(device_index)
+        self.graph = graph
+        narrow = _NARROW_TYPES.get(precision or "")
+        self._exchanged = FLOAT32 if keep_io_types or narrow is None else narrow
+        context = Context(self.device.target, Weights(narrow), narrow, tf32=precision == "tf32")
+        self._plans = PlanCache(self.device)
+        self._runner = Runner(graph, self._plans, context, self.io_dtype)
+        self._lock = threading.RLock()
+        self._awaits_first_request = True
+
+    def accept(self, value: Any) -> Any:
+        return self.device.accept(value)
+
+    def io_dtype(self, dtype: DType) -> DType:
+        return self._exchanged if dtype == FLOAT32 else dtype
+
+    def run(self, inputs: Mapping[Tensor, Value]) -> list[Value]:
+        """Outputs are on the device if any input is, and else on the host."""
+        stay = any(map(self._is_on_device, inputs.values()))
+        with self._turn():
+            results = self._runner.run(inputs, borrow=True)
+            # Many callers never send another shape, and libraries are at their best for sizes that are known.
+            if self._awaits_first_request:
+                self._awaits_first_request = False
+                if self._runner.specialize(inputs):
+                    results = self._runner.run(inputs, borrow=True)
+            results = [self._exchangeable(value) for value in results]
+            results = [self._owned(value, stay) for value in results] if stay else self._on_host(results)
+            self._plans.settle()
+            self._plans.finish()
+        return results
+
+    def warm_up(self, ranges: Mapping[str, tuple[int, int]], run_samples: Callable[[], None]) -> None:
+        with self._lock:
+            self._awaits_first_request = False
+            self._plans.ranges = {**self._plans.ranges, **ranges}
+            run_samples()
+            with self._turn():
+                self._plans.capture_likely_graphs()
+                self._plans.finish()
+
+    def listing(self) -> str:
+        with self._lock:
+            programs = [executable.program for executable in self._plans.executables]
+        # A program for the first request's very sizes says less than the one for all sizes.
+        general = {program.start for program in programs if program.signature.variables}
+        return "\n\n".join(printed(each) for each in programs if each.signature.variables or each.start not in general)
+
+    def bind(self, inputs: Mapping[Tensor, Value]) -> Binding:
+        with self._turn():
+            invocation = self._runner.bound(inputs)
+            return Replayed(self, inputs, invocation) if invocation else Staged(self, inputs)
+
+    def profile(self, inputs: Mapping[Tensor, Value]) -> list[KernelRecord]:
+        records: list[KernelRecord] = []
+
+        def observe(invocation: Invocation) -> None:
+            start = records[-1].start_us + records[-1].duration_us if records else 0
+            records.extend(profiling.profile(self.device, invocation, start))
+
+        with self._turn():
+            if invocation := self._runner.bound(inputs):
+                Replayed(self, inputs, invocation).run()
+                observe(invocation)
+            else:
+                self._plans.observe = observe
+                try:
+                    self._runner.run(inputs)
+                finally:
+                    self._plans.observe = None
+            self._plans.check_indices = True
+            self._plans.finish()
+        return records
+
+    def synchronize(self, *, check_indices: bool) -> None:
+        with self._turn():
+            self.device.synchronize()
+            self._plans.check_indices |= check_indices
+            self._plans.finish()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                with self.device.working():
+                    try:
+                        yield
+                    except Exception:
+                        self._plans.finish()  # a bad index is the likelier cause, and must not fail the next run
+                        raise
+            except MemoryError as error:
+                self._plans.forget_memory()
+                raise OnnxOptError(
+                    f"the GPU is out of memory ({error}); use a smaller feed or precision fp16"
+                ) from None
+
+    def _is_on_device(self, value: Value) -> bool:
+        return any(map(self._is_on_device, value)) if isinstance(value, list) else self.device.holds(value)
+
+    def _exchangeable(self, value: Value) -> Value:
+        wanted = self.io_dtype(value.dtype) if hasattr(value, "dtype") else None
+        return value if wanted is None or value.dtype == wanted else value.astype(wanted)
+
+    def _owned(self, value: Value, on_device: bool) -> Value:
+        if isinstance(value, list):
+            return [self._owned(item, on_device) for item in value]
+        if self.device.holds(value):
+            return value.copy() if on_device else eager.to_host(self.device, value)
+        if not isinstance(value, np.ndarray):
+            return value
+        return eager.to_device(self.device, value) if on_device and value.dtype in ARRAY_TYPES else value.copy()
+
+    def _on_host(self, results: list[Value]) -> list[Value]:
+        copies = iter(self.device.read([value for value in results if self.device.holds(value)]))
+        return [next(copies) if self.device.holds(value) else self._owned(value, False) for value in results]

@@ -1,0 +1,141 @@
+"""Runs a graph as a series of stages, and the nodes between them by themselves."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+
+from onnx_opt.rewriter import Constant, Graph, Tensor
+from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
+from onnx_opt.rewriter.ops.registry import Body, Value
+from onnx_opt.runtime.cuda.driver.device import ARRAY_TYPES
+from onnx_opt.runtime.cuda.execution import eager
+from onnx_opt.runtime.cuda.execution.executable import Invocation
+from onnx_opt.runtime.cuda.execution.plans import PlanCache
+from onnx_opt.runtime.cuda.lowering import fusion
+from onnx_opt.runtime.cuda.lowering.analysis import DEFAULT, Call, GraphAnalysis
+from onnx_opt.runtime.cuda.lowering.builder import Context
+from onnx_opt.runtime.cuda.lowering.stages import HOST_ELEMENTS, Mode, Source, lower
+
+
+class Runner:
+    """`output_type` gives the type in which outputs are stored."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        plans: PlanCache,
+        context: Context,
+        output_type: Callable[[DType], DType] = lambda same: same,
+    ) -> None:
+        self._plans = plans
+        self._device = plans.device
+        self._analysis = analysis = GraphAnalysis(graph)
+        self._source = Source(analysis, context, output_type)
+        self._captured = [tensor for tensor in graph.captures() if not isinstance(tensor, Constant)]
+        self._bodies = {inner: Runner(inner, plans, context) for inner in graph.subgraphs()}
+        self._keyed = [tensor for tensor in analysis.keyed if not isinstance(tensor, Constant)]
+        self._uploaded: dict[Tensor, Value] = {}
+        context.weights.adopt([*analysis.constants.values(), *analysis.defaults.values()])
+
+    def run(self, inputs: Mapping[Tensor, Value], *, borrow: bool = False) -> list[Value]:
+        """The outputs, on the host or the device. With `borrow`, they may lie in the arena until the next run."""
+        analysis = self._analysis
+        calls = analysis.calls
+        values = dict(inputs)
+        position = 0
+        while position < len(calls):
+            self._learn_sizes(calls[position], values)
+            invocation = self._plans.invocation(self._source, position, values)
+            program = invocation.executable.program
+            position = program.stop
+            self._launch(invocation, values, copy=not borrow or position < len(calls))
+            if program.next_runs_alone:
+                self._run_eagerly(calls[position], values)
+                position += 1
+            if position < len(calls):
+                values = {t: value for t, value in values.items() if analysis.last_read.get(t, -1) >= position}
+        return [analysis.constants[t] if isinstance(t, Constant) else values[t] for t in analysis.graph.outputs]
+
+    def specialize(self, inputs: Mapping[Tensor, Value]) -> bool:
+        """Give the first stage a program for these very sizes, if the one that it has is for any."""
+        values = dict(inputs)
+        if self._analysis.calls:
+            self._learn_sizes(self._analysis.calls[0], values)
+        return self._plans.specialize(self._source, values)
+
+    def bound(self, inputs: Mapping[Tensor, Value]) -> Invocation | None:
+        """The whole graph as one program with memory of its own, if its shapes alone decide what it does."""
+        analysis = self._analysis
+        fed = [tensor for tensor, value in inputs.items() if analysis.describe(tensor, value) != DEFAULT]
+        if any(tensor in analysis.keyed or not eager.fits_device(inputs[tensor]) for tensor in fed):
+            return None
+        if any(call.obstacle for call in analysis.calls):
+            return None
+        stage = lower(self._source, 0, inputs, Mode.BOUND)
+        is_whole = stage.end.stop == len(analysis.calls) and not stage.host_results
+        if not is_whole or not all(map(eager.fits_device, stage.results.values())):
+            return None
+        return self._plans.bound(self._source, stage, inputs)
+
+    def run_nested(self, outer: Mapping[Tensor, Value], *inputs: Value) -> list[Value]:
+        given = {tensor: _as_declared(tensor, outer[tensor]) for tensor in self._captured}
+        given.update(zip(self._analysis.graph.inputs, inputs, strict=True))
+        return [eager.to_device(self._device, value) for value in self.run(given)]
+
+    def _learn_sizes(self, first: Call, values: dict[Tensor, Value]) -> None:
+        """Bring to the host the values that decide what the next stage does."""
+        if not self._keyed or first.obstacle:
+            return
+        wanted = [
+            tensor
+            for tensor in self._keyed
+            if self._device.holds(values.get(tensor))
+            and (values[tensor].size <= HOST_ELEMENTS or tensor in fusion.host_operands(first.node))
+        ]
+        if wanted:
+            values.update(zip(wanted, self._device.read([values[tensor] for tensor in wanted]), strict=True))
+
+    def _launch(self, invocation: Invocation, values: dict[Tensor, Value], *, copy: bool) -> None:
+        self._plans.check_indices |= invocation.executable.checks_indices
+        if self._plans.observe:
+            self._plans.observe(invocation)
+        for tensor, array in invocation.inputs.items():
+            self._device.write(array, values[tensor])
+        invocation.launch()
+        values |= invocation.host_results
+        for tensor, array in invocation.results.items():
+            dtype = invocation.executable.program.results[tensor].dtype
+            if dtype in ARRAY_TYPES:
+                values[tensor] = array.copy() if copy else array
+            else:
+                values[tensor] = self._device.read([array])[0].astype(dtype, copy=False)
+
+    def _run_eagerly(self, call: Call, values: dict[Tensor, Value]) -> None:
+        node = call.node
+        bodies = {
+            name: Body(graph, functools.partial(self._bodies[graph].run_nested, values))
+            for name, graph in node.attrs.items()
+            if isinstance(graph, Graph)
+        }
+        on_host = range(len(node.inputs)) if call.definition.numpy_only else call.definition.host
+        inputs = [self._operand(tensor, values, at in on_host) for at, tensor in enumerate(node.inputs)]
+        results = eager.run_node(self._device, node, call.definition, inputs, {**call.keywords, **bodies})
+        values.update(zip(node.outputs, results, strict=False))
+
+    def _operand(self, tensor: Tensor, values: Mapping[Tensor, Value], on_host: bool) -> Value:
+        if isinstance(tensor, Constant):
+            value = self._analysis.constants[tensor]
+        elif not tensor.name:
+            return None
+        elif (value := values[tensor]) is not self._analysis.defaults.get(tensor, ()):
+            return _as_declared(tensor, value)
+        if not on_host and tensor not in self._uploaded:
+            self._uploaded[tensor] = eager.to_device(self._device, value)
+        return value if on_host else self._uploaded[tensor]
+
+
+def _as_declared(tensor: Tensor, value: Value) -> Value:
+    """Inputs and outputs may be exchanged in 16 bits."""
+    narrowed = tensor.dtype == FLOAT32 and getattr(value, "dtype", FLOAT32) != FLOAT32
+    return value.astype(FLOAT32) if narrowed else value

@@ -1,0 +1,1 @@
+"""Plain data: sizes, expressions, buffers, launches, programs and targets."""

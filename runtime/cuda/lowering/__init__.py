@@ -1,0 +1,1 @@
+"""Lowers operators to expressions, and decides which of those become kernels."""

@@ -1,0 +1,122 @@
+"""Attention as one kernel, which reads queries, keys and values where they lie."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
+from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32
+from onnx_opt.rewriter.ops.nn.attention import Scoring
+from onnx_opt.runtime.cuda.codegen.attention import PRODUCTS, Heads
+from onnx_opt.runtime.cuda.ir import movement
+from onnx_opt.runtime.cuda.ir.expressions import (
+    HALVES,
+    Apply,
+    DeclinedError,
+    Expr,
+    Iota,
+    Load,
+    Scalar,
+    cast,
+    pending_view,
+    walk,
+)
+from onnx_opt.runtime.cuda.ir.sizes import fixed
+from onnx_opt.runtime.cuda.lowering import matmul, operations
+from onnx_opt.runtime.cuda.lowering.builder import Builder
+from onnx_opt.runtime.cuda.lowering.pending import Pending
+from onnx_opt.runtime.cuda.schedule import attention
+
+_LARGEST_HEAD = 256
+_HEADS_AND_QUERIES = 0b110
+
+
+def attend(builder: Builder, scoring: Scoring, operands: Sequence[Expr], masks: Sequence[Expr]) -> Expr:
+    """Declines the types and the heads that the kernel lacks."""
+    q, k, v = operands
+    dtype = matmul.operand_type(builder, q)
+    batch, count, queries, head = q.shape
+    value_head = v.shape[3]
+    if dtype not in HALVES:
+        raise DeclinedError("the fused kernel takes 16-bit operands")
+    if any(isinstance(size, Sym) or size % 8 or size > _LARGEST_HEAD for size in (head, value_head)):
+        raise DeclinedError(f"the fused kernel takes heads of a fixed multiple of 8, up to {_LARGEST_HEAD}")
+    if scoring.sinks is not None:
+        raise DeclinedError("the fused kernel has no sinks")
+    if not (q.size and k.size and builder.env.equal(batch, k.shape[0]) and builder.env.equal(batch, v.shape[0])):
+        raise DeclinedError("its operands are empty, or are broadcast over the batch")
+    k = operations.conformed(builder, k, (batch, *k.shape[1:3], head), "the keys")
+    v = operations.conformed(builder, v, (*k.shape[:3], value_head), "the values")
+    q_view, k_view, v_view = (matmul.aligned(builder, builder.realize(x) if x.heavy else x, dtype) for x in (q, k, v))
+    heads = Heads(q_view, k_view, v_view, *_score(builder, scoring, masks, (*q.shape[:3], k.shape[2]), fixed(head)))
+    if attention.smallest_split(heads, builder.context.target) is None:
+        raise DeclinedError("its heads do not fit this GPU's shared memory")
+    columns = count * value_head
+    choice = functools.partial(attention.choice, builder.options, heads)
+    merged = Pending(rows=batch * queries, columns=columns, pitch=columns, sum_type=dtype, choice=choice)
+    result = operations.reshape(builder, merged.result(q.dtype), (batch, queries, count, value_head))
+    return movement.transpose(result, [0, 2, 1, 3])
+
+
+def _score(
+    builder: Builder, scoring: Scoring, masks: Sequence[Expr], shape: Shape, head: int
+) -> tuple[Expr, Dim | None]:
+    """The score as a function of the product, and how far past its own position a query sees, if it is causal."""
+
+    def number(value: float) -> Scalar:
+        return Scalar(value, FLOAT32, shape)
+
+    scale = 1 / math.sqrt(head) if scoring.scale is None else scoring.scale
+    score = Apply("multiply", FLOAT32, Load(PRODUCTS, FLOAT32, shape, (1, 1, 1, 1)), number(scale))
+    if scoring.softcap > 0:
+        capped = Apply("tanh", FLOAT32, Apply("divide", FLOAT32, score, number(scoring.softcap)))
+        score = Apply("multiply", FLOAT32, capped, number(scoring.softcap))
+    past = None
+    pending = list(masks)
+    while pending:
+        mask = pending.pop(0)
+        if isinstance(mask, Apply) and mask.function == "logical_and":
+            pending[:0] = mask.operands
+        elif past is None and (reach := _causal_reach(builder, mask, shape)) is not None:
+            past = reach
+        else:
+            mask = operations.broadcast(builder, quick_to_read(builder, mask), shape)
+            if mask.dtype == BOOL:
+                score = Apply("where", FLOAT32, mask, score, number(-math.inf))
+            else:
+                score = Apply("add", FLOAT32, score, cast(mask, FLOAT32))
+    return score, past
+
+
+def quick_to_read(builder: Builder, mask: Expr) -> Expr:
+    """Every score reads the mask, so one that is computed from memory is stored, with its keys side by side.
+
+    A bias for each head and a mask for each batch entry are far smaller than their sum, and so are stored apart.
+    """
+    mask = movement.resolved(mask)
+    by_head = len(mask.shape) == 4 and mask.axes & _HEADS_AND_QUERIES == _HEADS_AND_QUERIES
+    if isinstance(mask, Apply) and by_head and all(operand.axes != mask.axes for operand in mask.operands):
+        return Apply(mask.function, mask.dtype, *(quick_to_read(builder, operand) for operand in mask.operands))
+    if pending_view(mask):
+        mask = builder.realize(mask)
+    if isinstance(mask, Load):
+        return mask if mask.strides[-1:] in ((), (0,), (1,)) else builder.compact_copy(mask, row_major=True)
+    if operations.is_cheap(mask) and not any(isinstance(part, Load) for part in walk(mask)):
+        return mask
+    mask.stored = builder.compact_copy(mask, row_major=True)
+    return mask.stored
+
+
+def _causal_reach(builder: Builder, mask: Expr, shape: Shape) -> Dim | None:
+    if not isinstance(mask, Apply) or mask.function != "less_equal":
+        return None
+    ahead, limit = mask.operands
+    if not isinstance(ahead, Iota) or not isinstance(limit, Scalar):
+        return None
+    spread = operations.broadcast(builder, ahead, shape)
+    assert isinstance(spread, Iota)
+    if spread.strides != spread.moved(shape, (0, 0, -1, 1), 0).strides:
+        return None
+    return (limit.value if isinstance(limit.value, Sym) else int(limit.value)) - spread.offset

@@ -1,0 +1,272 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import functools
+
+from onnx_opt.rewriter.ir import dims, dtypes
+from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
+from onnx_opt.rewriter.ir.dtypes import FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
+from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES, Operands
+from onnx_opt.runtime.cuda.ir import movement
+from onnx_opt.runtime.cuda.ir.expressions import FLOAT8S, HALVES, Apply, Expr, Load, Reduce, Scalar, cast, walk
+from onnx_opt.runtime.cuda.ir.launches import Activation, MatmulCall
+from onnx_opt.runtime.cuda.ir.sizes import divides, round_up
+from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
+from onnx_opt.runtime.cuda.lowering import operations, quantized
+from onnx_opt.runtime.cuda.lowering.builder import Builder
+from onnx_opt.runtime.cuda.lowering.pending import Pending
+from onnx_opt.runtime.cuda.lowering.sizes import shown
+from onnx_opt.runtime.cuda.schedule import products
+from onnx_opt.runtime.cuda.schedule.products import FEW_ROWS, Product
+
+_SHORTEST_INNER = 8
+_PADDED_FROM = 16
+_MOST_LIBRARY_BATCHES = 65535
+_TENSOR_CORE_TYPES = (*HALVES, INT8, UINT8, FLOAT8S[0])
+
+
+def operand_type(builder: Builder, expr: Expr) -> DType:
+    return builder.context.narrow or FLOAT32 if expr.dtype == FLOAT32 else expr.dtype
+
+
+def is_short(inner: Dim) -> bool:
+    """Shorter sums, such as the angles of a rotary embedding, are ordinary arithmetic in full precision."""
+    return not isinstance(inner, Sym) and inner < _SHORTEST_INNER
+
+
+def chunk_of(dtype: DType) -> int:
+    """Elements in one of our product kernel's loads."""
+    return CHUNK_BYTES // dtype.itemsize
+
+
+def has_own_kernel(dtype: DType, *operands: Expr) -> bool:
+    """Libraries are quicker in float32, but serve only sizes that are known."""
+    is_static = all(dims.is_static(operand.shape) for operand in operands)
+    return dtype in _TENSOR_CORE_TYPES or (dtype == FLOAT32 and not is_static)
+
+
+def pending(builder: Builder, product: Product, dtype: DType) -> Load:
+    """The product's result, which is computed once it is known what follows it."""
+    return Pending(
+        rows=product.rows,
+        columns=product.columns,
+        pitch=product.pitch,
+        sum_type=product.sum_type,
+        choice=functools.partial(products.choice, builder.options, product),
+        is_quantized=product.operands.a_type.itemsize == 1,
+    ).result(dtype)
+
+
+def is_aligned(expr: Expr, dtype: DType) -> bool:
+    """Whether `expr` lies in memory in this type, with its last axis in whole, aligned chunks."""
+    if not isinstance(expr, Load) or expr.pending or expr.buffer.dtype != dtype:
+        return False
+    return expr.strides[-1] == 1 and divides(chunk_of(dtype), expr.offset, expr.shape[-1], *expr.strides[:-1])
+
+
+def aligned(builder: Builder, expr: Expr, dtype: DType) -> Load:
+    """`expr`, copied unless it `is_aligned`. Zeros lengthen its last axis to whole chunks."""
+    size = round_up(expr.shape[-1], chunk_of(dtype))
+    if size != expr.shape[-1]:
+        expr = movement.padded_axis(operations.movable(builder, expr), len(expr.shape) - 1, size)
+    if isinstance(expr, Load) and is_aligned(expr, dtype):
+        return expr
+    stored = builder.copy(expr, dtype)
+    if not isinstance(expr, Load) and dtype == builder.storage_type(expr):
+        expr.stored = stored
+    return stored
+
+
+def pitch_of(columns: Dim, dtype: DType) -> Dim:
+    """Rows of an awkward length are padded, so that libraries can use their fastest kernels."""
+    awkward = dtype in HALVES and not isinstance(columns, Sym) and columns > _PADDED_FROM
+    return round_up(columns, chunk_of(dtype)) if awkward else columns
+
+
+def product(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
+    """`numpy.matmul`, with sums of this type."""
+    env = builder.env
+    if not a.shape or not b.shape or not env.equal(a.shape[-1], b.shape[-2:][0]):
+        raise ValueError(f"the shapes {shown(env, a.shape)} and {shown(env, b.shape)} cannot be multiplied")
+    batch = operations.broadcast_shapes(env, [a.shape[:-2], b.shape[:-2]])
+    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ()))
+    a = a if len(a.shape) > 1 else operations.reshape(builder, a, (1, *a.shape))
+    b = b if len(b.shape) > 1 else operations.reshape(builder, b, (*b.shape, 1))
+    rank = len(b.shape)
+    b = movement.transpose(b, [*range(rank - 2), rank - 1, rank - 2])
+    inner = operations.simplest(a.shape[-1], b.shape[-1])
+    a, b = (operations.relabelled(builder, x, (*x.shape[:-1], inner)) for x in (a, b))
+    has_kernel = dtypes.is_float(dtype) or (dtype == INT32 and a.dtype.itemsize == 1)
+    if not a.size or not b.size:
+        for x in (a, b):
+            operations.broadcast(builder, Scalar(0, dtype, x.shape[:-2]), batch)  # the batches must still fit
+        return Scalar(0, dtype, shape)
+    if not has_kernel:
+        builder.note(f"products of {a.dtype} have no tiled kernel")
+    if is_short(inner) or not has_kernel:
+        result = _by_reduction(builder, a, b, batch, dtype)
+    elif dims.volume(b.shape[:-2]) == 1:
+        result = rows_by_matrix(builder, a, operations.reshape(builder, b, (1, *b.shape[-2:])), dtype)
+    else:
+        a, b = (operations.broadcast(builder, x, (*batch, *x.shape[-2:])) for x in (a, b))
+        a, b = (_stacked(builder, x, (dims.volume(batch), *x.shape[-2:])) for x in (a, b))
+        result = _planned(builder, a, b, dtype)
+    return operations.reshape(builder, result, shape)
+
+
+def rows_by_matrix(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
+    """[..., K] by [1, N, K], as [..., N]. The rows are taken in the order in which they lie in memory."""
+    last = len(a.shape) - 1
+    order = [*(axis for axis in movement.memory_order(a) if axis != last), last]
+    a = movement.transpose(a, order)
+    result = operations.reshape(builder, _rows_by_matrix(builder, a, b, dtype), (*a.shape[:-1], b.shape[1]))
+    return movement.transpose(result, [order.index(axis) for axis in range(last + 1)])
+
+
+def _rows_by_matrix(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
+    rows = dims.volume(a.shape[:-1])
+    matrix = (1, rows, a.shape[-1])
+    a_factors = quantized.float8_factors(a)
+    b_factors = quantized.float8_factors(b)
+    if a_factors and b_factors and not a_factors[1].axes and builder.context.target.has_float8:
+        sums = _planned(builder, _stacked(builder, a_factors[0], matrix), b_factors[0], FLOAT32)
+        a_scale = movement.remap(a_factors[1], sums.shape, [None, None])
+        scale = Apply("multiply", FLOAT32, a_scale, movement.remap(b_factors[1], sums.shape, [None, (1, 1)]))
+        return cast(Apply("multiply", FLOAT32, sums, scale), dtype)
+    packed = quantized.packed_weight(b)
+    a_type = operand_type(builder, a)
+    is_scaled_by_item = _copied_operand(a, a_type) and movement.reshape(a, matrix) is None
+    if is_scaled_by_item and has_own_kernel(a_type, a) and is_weight(b):  # as after squeeze-and-excite
+        return _planned(builder, operations.reshape(builder, a, (1, *a.shape)), b, dtype)
+    a = _stacked(builder, a, matrix)
+    if packed and not isinstance(rows, Sym) and rows <= FEW_ROWS:
+        return cast(_by_teams(operations.movable(builder, a, 1), packed), dtype)
+    return _planned(builder, a, b, dtype, packed)
+
+
+def _by_teams(a: Expr, packed: Expr) -> Expr:
+    """With so few rows, the time goes into reading the weights, which a team of threads does for each result."""
+    shape = (a.shape[1], *packed.shape[1:])
+    left = movement.remap(cast(a, FLOAT32), shape, [(1, 1), None, (2, shape[3]), (2, 1)])
+    right = movement.remap(packed, shape, [None, *movement.identity(4)[1:]])
+    total = Reduce("add", Apply("multiply", FLOAT32, left, right), 2)
+    total.may_overflow_fp16 = False
+    return total
+
+
+def _stacked(builder: Builder, expr: Expr, shape: Shape) -> Expr:
+    """`expr` as a stack of matrices of this shape."""
+    dtype = operand_type(builder, expr)
+    if expr.heavy and not isinstance(expr, Load):
+        expr = builder.realize(expr) if dtype == builder.storage_type(expr) else builder.copy(expr, dtype)
+    stack = movement.reshape(expr, shape) or movement.reshape(builder.copy(expr, dtype), shape)
+    assert stack is not None
+    return stack
+
+
+def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | None = None) -> Load:
+    batches = a.shape[0]
+    rows = dims.volume(a.shape[1:-1])
+    inner = a.shape[-1]
+    columns = b.shape[1]
+    a_type = operand_type(builder, a)
+    b_type = operand_type(builder, b)
+    # A library reads a matrix by columns as it lies, which our kernel would have to copy.
+    suits_library = a_type in HALVES and dims.is_static((*a.shape, *b.shape)) and _is_few(batches)
+    must_copy_b = not (is_weight(b) or packed or is_aligned(b, b_type))
+    has_kernel = has_own_kernel(a_type, a, b) and not (suits_library and must_copy_b)
+    if not has_kernel and not dims.is_static((batches, columns, inner)):
+        builder.note(f"products of {a_type} in sizes that change have no tiled kernel")
+    pitch = pitch_of(columns, a_type) if is_weight(b) else columns
+    raw = None
+    if has_kernel:
+        inner = round_up(inner, chunk_of(a_type))
+        raw = _copied_operand(a, a_type)
+        a = a if raw else aligned(builder, a, a_type)
+    else:
+        a = _for_library(builder, a, a_type)
+    if isinstance(b, Load) and is_weight(b):
+        padded = repacked(b, "rows", b_type, (batches, pitch, inner), lambda values: values)
+    elif packed:
+        padded = builder.allocate(b, b_type)
+    else:
+        padded = aligned(builder, b, b_type) if has_kernel else _for_library(builder, b, b_type)
+
+    def library(first: Load, out: Load, bias: Load | None, residual: Load | None, activation: Activation) -> MatmulCall:
+        def stack(matrix: Load) -> Load:
+            step = matrix.strides[0]
+            return matrix.moved((batches, rows, matrix.shape[1]), (rows * step, step, 1), matrix.offset)
+
+        return MatmulCall(
+            a=first.moved((batches, rows, inner), (first.strides[0], inner, 1), 0) if raw else first,
+            b=movement.narrow(padded, 1, 0, out.shape[1]),
+            out=stack(out),
+            bias=bias,
+            residual=residual and stack(residual),
+            activation=activation,
+            tf32=builder.context.tf32,
+        )
+
+    matrix = movement.narrow(padded, 1, 0, columns)
+    has_library = a_type in (*HALVES, FLOAT32, FLOAT64) and _is_few(batches) and dims.is_static(padded.shape)
+    result = Product(
+        operands=Operands(
+            a, matrix, len(a.shape) - 2, a_type, grouped=False, raw=raw, packed=packed, tf32=builder.context.tf32
+        ),
+        rows=batches * rows,
+        columns=columns,
+        pitch=pitch,
+        sum_type=a_type if dtypes.is_float(dtype) and a_type not in FLOAT8S else dtype,
+        has_own_kernel=has_kernel,
+        library=library if has_library else None,
+        first=a,
+        library_first=not packed,
+        has_gelu=True,
+        by_teams=_by_teams(a, packed) if packed and isinstance(rows, Sym) else None,
+    )
+    return pending(builder, result, dtype)
+
+
+def _is_few(batches: Dim) -> bool:
+    return not isinstance(batches, Sym) and batches <= _MOST_LIBRARY_BATCHES
+
+
+def _copied_operand(a: Expr, dtype: DType) -> Load | None:
+    """The one activation that a pointwise expression scales and shifts, if that is all it does."""
+    if not isinstance(a, Apply) or a.heavy or a.cost > 4 * operations.CHEAP:
+        return None
+    parts = walk(a)
+    views = [part for part in parts if isinstance(part, Load) and part.axes == a.axes]
+    simple = all(isinstance(part, Apply | Load | Scalar) for part in parts)
+    if not simple or len({(view.buffer, view.strides, view.offset) for view in views}) != 1:
+        return None
+    others = (part for part in parts if isinstance(part, Load) and part not in views)
+    return views[0] if is_aligned(views[0], dtype) and all(o.buffer is not views[0].buffer for o in others) else None
+
+
+def _for_library(builder: Builder, expr: Expr, dtype: DType) -> Load:
+    """Libraries read a matrix by rows or by columns."""
+    if isinstance(expr, Load) and not expr.pending and expr.buffer.dtype == dtype and dims.at_most(0, expr.strides[0]):
+        for along, across in ((2, 1), (1, 2)):
+            is_apart = expr.shape[across] == 1 or dims.at_most(expr.shape[along], expr.strides[across])
+            if expr.strides[along] == 1 and is_apart:
+                return expr
+    return builder.copy(expr, dtype)
+
+
+def _by_reduction(builder: Builder, a: Expr, b: Expr, batch: Shape, dtype: DType) -> Expr:
+    a, b = (operations.movable(builder, x, operations.CHEAP) for x in (a, b))
+    shape = (*batch, a.shape[-2], b.shape[-2], a.shape[-1])
+    a, b = (operations.broadcast(builder, x, (*batch, *x.shape[-2:])) for x in (a, b))
+    axes = movement.identity(len(batch) + 2)
+    left = movement.remap(a, shape, [*axes[:-1], None, axes[-1]])
+    right = movement.remap(b, shape, [*axes[:-2], None, *axes[-2:]])
+    return summed_by_each_thread(left, right, 1, dtype)
+
+
+def summed_by_each_thread(left: Expr, right: Expr, count: int, dtype: DType) -> Expr:
+    """The sums of their products over the last `count` axes."""
+    working = FLOAT32 if dtype in HALVES else dtype
+    terms = Apply("multiply", working, cast(left, working), cast(right, working))
+    return cast(Reduce("add", terms, count, window=True), dtype)

@@ -1,0 +1,5 @@
+"""Operators that are not lowered by tracing their definitions. Each is tested against its definition."""
+
+from onnx_opt.runtime.cuda.lowering.operators import nn, resize, tensor
+
+__all__ = ["nn", "resize", "tensor"]

@@ -1,0 +1,280 @@
+"""Convolutions and pools. Channels come last in memory, whatever the order of the axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnx_opt.rewriter.ir import dims, dtypes
+from onnx_opt.rewriter.ir.dims import Dim, Shape
+from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array, DType
+from onnx_opt.rewriter.ops.nn.windows import Windows
+from onnx_opt.runtime.cuda.codegen.products import Operands
+from onnx_opt.runtime.cuda.ir import movement
+from onnx_opt.runtime.cuda.ir.expressions import HALVES, Apply, Expr, Gather, Load, Reduce, Scalar
+from onnx_opt.runtime.cuda.ir.guards import ShapeEnv
+from onnx_opt.runtime.cuda.ir.launches import Activation, ConvCall
+from onnx_opt.runtime.cuda.ir.sizes import ceil_div, dense_strides, divides, fixed, round_up
+from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
+from onnx_opt.runtime.cuda.lowering import matmul, operations
+from onnx_opt.runtime.cuda.lowering.builder import Builder
+from onnx_opt.runtime.cuda.lowering.sizes import as_shape
+from onnx_opt.runtime.cuda.schedule.products import Product
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Where windows lie in a tensor whose sizes fit them."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    output: Shape
+
+    @staticmethod
+    def of(env: ShapeEnv, windows: Windows) -> Geometry:
+        for size, count, span in zip(windows.sizes, windows.output, windows.spans, strict=True):
+            if size != 0 and not env.at_most(1, count):
+                raise ValueError(f"a window of {span} does not fit a size of {env.hint(size)}")
+        output = as_shape(env, windows.output)
+        return Geometry(windows.kernel, windows.strides, windows.dilations, windows.before, output)
+
+    def after(self, sizes: Shape) -> Shape:
+        axes = zip(sizes, self.kernel, self.strides, self.dilations, self.before, self.output, strict=True)
+        return tuple(
+            dims.maximum(0, (count - 1) * stride + (cells - 1) * gap + 1 - before - size)
+            for size, cells, stride, gap, before, count in axes
+        )
+
+
+def channels_last(expr: Expr) -> Expr:
+    return movement.transpose(expr, [0, *range(2, len(expr.shape)), 1])
+
+
+def channels_first(expr: Expr) -> Expr:
+    return movement.transpose(expr, [0, len(expr.shape) - 1, *range(1, len(expr.shape) - 1)])
+
+
+def pool(builder: Builder, x: Expr, geometry: Geometry, function: Any, fill: float) -> Expr:
+    shape = (*x.shape[:2], *geometry.output, *geometry.kernel)
+    cost = operations.CHEAP * (4 if geometry.strides == geometry.kernel else 1)
+    sources: list[movement.Source] = [(0, 1), (1, 1), *_moves(geometry.strides, 2), *_moves(geometry.dilations, 2)]
+    cells = _cells(operations.movable(builder, x, cost), shape, sources, [0, 0, *(-p for p in geometry.before)], fill)
+    return Reduce(function, cells, len(geometry.kernel), window=True)
+
+
+def convolve(builder: Builder, x: Expr, w: Expr, groups: int, geometry: Geometry, dtype: DType) -> Expr:
+    """Sums of `dtype`, with zeros as padding and no bias."""
+    x_type = matmul.operand_type(builder, x)
+    filters, channels = w.shape[:2]
+    has_kernel = matmul.has_own_kernel(x_type, x) and (groups == 1 or divides(matmul.chunk_of(x_type), channels))
+    has_library = _has_library(x, x_type, groups, channels)
+    if (groups > 1 and channels == 1) or matmul.is_short(dims.volume(w.shape[1:])):
+        return _by_reduction(builder, x, w, groups, geometry, dtype)
+    is_pointwise = groups == 1 and {*geometry.kernel, *geometry.strides} == {1} and x.shape[2:] == geometry.output
+    if not (is_pointwise or has_kernel or has_library):
+        builder.note(f"convolutions of {x_type} with groups of {channels} channels have no tiled kernel here")
+        return _by_reduction(builder, x, w, groups, geometry, dtype)
+    x = channels_last(x)
+    w = channels_last(w)
+    if is_pointwise:
+        result = matmul.rows_by_matrix(builder, x, operations.reshape(builder, w, (1, filters, channels)), dtype)
+    else:
+        result = _planned(builder, x, w, groups, geometry, dtype, has_kernel=has_kernel, has_library=has_library)
+    return channels_first(operations.reshape(builder, result, (x.shape[0], *geometry.output, filters)))
+
+
+def _has_library(x: Expr, dtype: DType, groups: int, channels: Dim) -> bool:
+    # cuDNN 9.19 takes 16-bit groups of four channels in pairs, and reads past the weights of an odd one.
+    overruns = dtype in HALVES and channels == 4 and groups % 2 == 1 and groups > 1
+    return dtype in (*HALVES, FLOAT32) and len(x.shape) <= 5 and dims.is_static(x.shape) and not overruns
+
+
+def convolve_transposed(builder: Builder, x: Expr, w: Load, groups: int, undone: Windows) -> Expr:
+    """One ordinary convolution gives each phase of the strides as channels of its own, which are then interleaved."""
+    strides = undone.strides
+    rank = len(strides)
+    filters = w.shape[1] * groups
+    taps = tuple(ceil_div(span, stride) for span, stride in zip(undone.spans, strides, strict=True))
+
+    def by_phase(values: Array) -> Array:
+        spread = np.zeros((*values.shape[:2], *(t * s for t, s in zip(taps, strides, strict=True))), values.dtype)
+        cells = (slice(0, span, gap) for span, gap in zip(undone.spans, undone.dilations, strict=True))
+        spread[(slice(None), slice(None), *cells)] = values
+        split = spread.reshape(
+            groups, -1, values.shape[1], *(n for pair in zip(taps, strides, strict=True) for n in pair)
+        )
+        flipped = np.flip(split, tuple(range(3, split.ndim, 2)))
+        ordered = flipped.transpose(0, *range(4, split.ndim, 2), 2, 1, *range(3, split.ndim, 2))
+        return ordered.reshape(-1, values.shape[0] // groups, *taps)
+
+    weights = builder.context.weights.rearranged(w, ("phases", groups, strides, undone.dilations), by_phase)
+    sizes = as_shape(builder.env, undone.sizes)
+    before = undone.before
+    reaches = (size + cells for size, cells in zip(sizes, before, strict=True))
+    steps = as_shape(builder.env, map(dims.ceil_div, reaches, strides))
+    geometry = Geometry(taps, (1,) * rank, (1,) * rank, tuple(count - 1 for count in taps), steps)
+    phases = convolve(builder, x, weights, groups, geometry, x.dtype)
+    split = operations.reshape(builder, phases, (x.shape[0], groups, *strides, w.shape[1], *steps))
+    interleaved = [axis for each in range(rank) for axis in (3 + rank + each, 2 + each)]
+    whole = (x.shape[0], *(count * stride for count, stride in zip(steps, strides, strict=True)), filters)
+    y = operations.reshape(builder, movement.transpose(split, [0, *interleaved, 1, 2 + rank]), whole)
+    y = operations.movable(builder, y)
+    return channels_first(
+        movement.remap(y, (x.shape[0], *sizes, filters), movement.identity(rank + 2), [0, *before, 0])
+    )
+
+
+def _planned(
+    builder: Builder,
+    x: Expr,
+    w: Expr,
+    groups: int,
+    geometry: Geometry,
+    dtype: DType,
+    *,
+    has_kernel: bool,
+    has_library: bool,
+) -> Load:
+    x_type = matmul.operand_type(builder, x)
+    w_type = matmul.operand_type(builder, w)
+    chunk = matmul.chunk_of(x_type)
+    filters = w.shape[0]
+    if has_kernel and is_weight(w) and _pairs_pixels(x, groups, geometry, chunk):
+        image, weights, geometry = _paired(builder, x, w, geometry, x_type, w_type)
+    else:
+        if has_kernel:
+            image = matmul.aligned(builder, x, x_type)
+        else:
+            image = x if isinstance(x, Load) and _is_dense(x, x_type) else builder.copy(x, x_type)
+        padded_channels = round_up(w.shape[-1], chunk) if has_kernel else w.shape[-1]
+        if isinstance(w, Load) and is_weight(w):
+            weights = repacked(w, "filters", w_type, (*w.shape[:-1], padded_channels), lambda values: values)
+        else:
+            longer = movement.padded_axis(operations.movable(builder, w), len(w.shape) - 1, padded_channels)
+            weights = builder.copy(longer, w_type)
+    channels = weights.shape[-1]
+    rank = len(geometry.kernel)
+    batch = image.shape[0]
+    shape = (groups, batch, *geometry.output, *geometry.kernel, channels)
+    sources: list[movement.Source] = [
+        (rank + 1, channels),
+        (0, 1),
+        *_moves(geometry.strides, 1),
+        *_moves(geometry.dilations, 1),
+        (rank + 1, 1),
+    ]
+    unfolded = _cells(image, shape, sources, [0, *(-cells for cells in geometry.before), 0], 0)
+    matrix = movement.reshape(weights, (groups, filters // groups, dims.volume(weights.shape[1:])))
+    assert matrix is not None
+
+    def library(
+        first: Load, out: Load, bias: Load | None, residual: Load | None, activation: Activation
+    ) -> ConvCall | None:
+        if not _is_dense(out, x_type):
+            return None
+        result = (batch, *geometry.output, filters)
+
+        def as_image(view: Load, sizes: Shape) -> Any:
+            return channels_first(view.moved(sizes, dense_strides(sizes), view.offset))
+
+        return ConvCall(
+            a=as_image(first, first.shape),
+            b=as_image(weights, weights.shape),
+            out=as_image(out, result),
+            bias=bias and as_image(bias, (*[1] * (rank + 1), filters)),
+            residual=residual and as_image(residual, result),
+            activation=activation,
+            tf32=builder.context.tf32,
+            strides=geometry.strides,
+            dilations=geometry.dilations,
+            before=tuple(map(fixed, geometry.before)),
+            after=tuple(map(fixed, geometry.after(first.shape[1:-1]))),
+        )
+
+    overlapping = math.prod(geometry.kernel) > math.prod(geometry.strides)
+    tf32 = builder.context.tf32
+    product = Product(
+        operands=Operands(unfolded, matrix, rank + 1, x_type, grouped=True, overlapping=overlapping, tf32=tf32),
+        rows=batch * dims.volume(geometry.output),
+        columns=filters,
+        pitch=filters,
+        sum_type=x_type if dtypes.is_float(dtype) else dtype,
+        has_own_kernel=has_kernel,
+        library=library if has_library else None,
+        first=image if _is_dense(image, x_type) else Apply("cast", image.dtype, image),
+        library_first=False,
+    )
+    return matmul.pending(builder, product, dtype)
+
+
+def _pairs_pixels(x: Expr, groups: int, geometry: Geometry, chunk: int) -> bool:
+    """An image's few channels waste most of a chunk. At a stride of two, two pixels can share one."""
+    steps = geometry.strides[-1], geometry.dilations[-1]
+    return groups == 1 and 2 * fixed(x.shape[-1]) <= chunk and steps == (2, 1) and isinstance(geometry.before[-1], int)
+
+
+def _paired(
+    builder: Builder, x: Expr, w: Any, geometry: Geometry, x_type: DType, w_type: DType
+) -> tuple[Load, Load, Geometry]:
+    chunk = matmul.chunk_of(x_type)
+    shift = fixed(geometry.before[-1]) % 2
+    width = (geometry.kernel[-1] + shift + 1) // 2
+    pairs = dims.ceil_div(x.shape[-2], 2)
+    even = (*x.shape[:-2], 2 * pairs, chunk // 2)
+    stored = builder.copy(movement.padded(operations.movable(builder, x), [0] * len(even), even), x_type)
+    shape = (*x.shape[:-2], pairs, chunk)
+
+    def pack(values: Array) -> Array:
+        paired = np.zeros((*values.shape[:-2], 2 * width, chunk // 2), values.dtype)
+        paired[..., shift : shift + values.shape[-2], : values.shape[-1]] = values
+        return paired.reshape(*values.shape[:-2], width, chunk)
+
+    return (
+        stored.moved(shape, dense_strides(shape), 0),
+        repacked(w, ("paired", shift), w_type, (*w.shape[:-2], width, chunk), pack),
+        replace(
+            geometry,
+            kernel=(*geometry.kernel[:-1], width),
+            strides=(*geometry.strides[:-1], 1),
+            before=(*geometry.before[:-1], (geometry.before[-1] + shift) // 2),
+        ),
+    )
+
+
+def _by_reduction(builder: Builder, x: Expr, w: Expr, groups: int, geometry: Geometry, dtype: DType) -> Expr:
+    """Each thread sums its own windows, which is the fastest way for a depthwise convolution."""
+    x = operations.movable(builder, x, operations.CHEAP)
+    rank = len(geometry.kernel)
+    channels = w.shape[1]
+    each = w.shape[0] // groups
+    if isinstance(w, Load) and is_weight(w):
+        last = movement.transpose(w, [*range(1, rank + 2), 0])
+        stored = repacked(last, "taps", w.dtype, last.shape, lambda values: values)
+        w = movement.transpose(stored, [rank + 1, *range(rank + 1)])
+    multiplier = [each] if each != 1 else []
+    shape = (x.shape[0], groups, *multiplier, *geometry.output, channels, *geometry.kernel)
+    sources = [(0, 1), (1, channels), *[None for _ in multiplier], *_moves(geometry.strides, 2), (1, 1)]
+    cells = _cells(x, shape, [*sources, *_moves(geometry.dilations, 2)], [0, 0, *(-p for p in geometry.before)], 0)
+    taps = [None, (0, each), *[(0, 1) for _ in multiplier], *[None] * rank, *movement.identity(rank + 2)[1:]]
+    factors = movement.remap(operations.movable(builder, w, operations.CHEAP), shape, taps)
+    result = matmul.summed_by_each_thread(cells, factors, rank + 1, dtype)
+    return operations.reshape(builder, result, (x.shape[0], w.shape[0], *geometry.output)) if multiplier else result
+
+
+def _moves(steps: Sequence[int], first_axis: int) -> list[movement.Source]:
+    return list(enumerate(steps, first_axis))
+
+
+def _cells(x: Expr, shape: Shape, sources: Any, starts: list[Dim], fill: float) -> Gather:
+    return Gather(x, shape, movement.coordinates(shape, sources, starts), Scalar(fill, x.dtype))
+
+
+def _is_dense(view: Load, dtype: DType) -> bool:
+    dense = view.moved(view.shape, dense_strides(view.shape), 0)
+    return not view.pending and view.buffer.dtype == dtype and view.strides == dense.strides

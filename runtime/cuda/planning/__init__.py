@@ -1,0 +1,1 @@
+"""Makes a program of a stage: its launches, their streams and their memory."""

@@ -1,0 +1,67 @@
+"""The candidates for fused attention."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from onnx_opt.runtime.cuda.codegen import attention
+from onnx_opt.runtime.cuda.codegen.attention import QUERIES_OF_A_WARP, Heads, Split
+from onnx_opt.runtime.cuda.ir.expressions import Expr, Load, buffers_read, signature, snapshot
+from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div
+from onnx_opt.runtime.cuda.ir.target import Target
+from onnx_opt.runtime.cuda.schedule.choices import Candidate, Choice, Options, Parts
+
+_FEW_WARPS = 4
+_MANY_WARPS = 8
+
+
+def choice(options: Options, heads: Heads, view: Load, expr: Expr, out: Load) -> Choice:
+    """`expr` reads the attention's results through `view`."""
+    copies: dict[Expr, Any] = {}
+    expr = snapshot(expr, copies)
+    heads = replace(heads, score=snapshot(heads.score, copies))
+
+    def generate(split: Split) -> Parts:
+        return [options.memo.kernel(attention.kernel, heads, view.buffer, expr, out, split, options.target)]
+
+    def candidates(point: Point) -> Mapping[str, Candidate]:
+        return {repr(split): functools.partial(generate, split) for split in _splits(heads, options.target, point)}
+
+    operands = (heads.q, heads.k, heads.v, heads.score, expr)
+    return Choice(
+        problem=repr(([*map(signature, operands)], heads.past is None)),
+        work=heads.flops,
+        candidates=candidates,
+        reads=buffers_read(*operands),
+        writes={out.buffer},
+    )
+
+
+def smallest_split(heads: Heads, target: Target) -> Split | None:
+    """None if the GPU's shared memory is too small for these heads."""
+    splits = [Split(_FEW_WARPS)] if target.has_warpgroups else [Split(_FEW_WARPS), Split(_FEW_WARPS, keys=32)]
+    return next((split for split in splits if split.shared_bytes(heads) <= target.shared_bytes), None)
+
+
+def _splits(heads: Heads, target: Target, point: Point) -> list[Split]:
+    """The likely best first. Keys are shared out only where the queries alone leave multiprocessors idle."""
+    batch, count, queries, _ = map(point, heads.q.shape)
+    smallest = smallest_split(heads, target)
+    assert smallest
+    found = [smallest]
+    larger = replace(smallest, warps=_MANY_WARPS)
+    queries_of_a_block = QUERIES_OF_A_WARP * _FEW_WARPS
+    if queries > queries_of_a_block and larger.shared_bytes(heads) <= target.shared_bytes:
+        found.append(larger)
+    if target.has_warpgroups and batch * count * ceil_div(queries, queries_of_a_block) < 3 * target.multiprocessors:
+        turns = ceil_div(point(heads.k.shape[2]), smallest.keys)
+        found += [
+            replace(split, split_k=split_k)
+            for split in found
+            for split_k in (2, 3, 4, 8)
+            if split_k <= turns and (split_k < 8 or split.warps == _FEW_WARPS)
+        ]
+    return found

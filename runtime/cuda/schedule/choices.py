@@ -1,0 +1,48 @@
+"""A result to be written, and the candidates for the launches that write it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from onnx_opt.rewriter.ir.dims import Dim
+from onnx_opt.runtime.cuda.codegen.memo import KernelMemo
+from onnx_opt.runtime.cuda.ir.expressions import Buffer
+from onnx_opt.runtime.cuda.ir.launches import Kernel, LibraryCall
+from onnx_opt.runtime.cuda.ir.sizes import Point
+from onnx_opt.runtime.cuda.ir.target import Target
+
+Parts: TypeAlias = Sequence[Kernel | LibraryCall]
+Candidate: TypeAlias = Callable[[], Parts]
+"""Generates its launches, of which at most one is a library call. Empty if it turns out not to apply."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """What all the code of a stage depends on."""
+
+    target: Target
+    fast_math: bool
+    """Whether approximations are allowed whose error vanishes in a 16-bit result."""
+    tf32: bool
+    memo: KernelMemo = field(default_factory=KernelMemo)
+
+
+@dataclass(eq=False, kw_only=True)
+class Choice:
+    problem: str
+    """All that the candidates' speeds depend on, but for the sizes' values. Equal problems are timed once."""
+    work: Dim
+    """Roughly the operations that it takes."""
+    candidates: Callable[[Point], Mapping[str, Candidate]]
+    """Those worth timing at these sizes, the likely best first. Each is right for all sizes."""
+    last_resort: Candidate | None = None
+    reads: set[Buffer]
+    writes: set[Buffer]
+    _generated: dict[str, Parts] = field(default_factory=dict)
+
+    def parts(self, label: str, candidate: Candidate) -> Parts:
+        if label not in self._generated:
+            self._generated[label] = candidate()
+        return self._generated[label]

@@ -1,0 +1,218 @@
+"""The candidates for a matrix product or a convolution, together with what follows it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.rewriter.ir.dims import Dim
+from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
+from onnx_opt.runtime.cuda.codegen import products
+from onnx_opt.runtime.cuda.codegen.emitter import NeedsMemoryError
+from onnx_opt.runtime.cuda.codegen.products import Operands, Tiling
+from onnx_opt.runtime.cuda.ir import movement
+from onnx_opt.runtime.cuda.ir.expressions import (
+    Apply,
+    Buffer,
+    Expr,
+    Load,
+    Reduce,
+    buffers_read,
+    cast,
+    signature,
+    snapshot,
+)
+from onnx_opt.runtime.cuda.ir.launches import Activation, Kernel, LibraryCall, MatmulCall
+from onnx_opt.runtime.cuda.ir.sizes import Point, dense_strides, typical
+from onnx_opt.runtime.cuda.ir.weights import repacked
+from onnx_opt.runtime.cuda.schedule.choices import Candidate, Choice, Options, Parts
+from onnx_opt.runtime.cuda.schedule.epilogues import Epilogue, largest_epilogue, replaced
+from onnx_opt.runtime.cuda.schedule.loops import usual_kernel
+from onnx_opt.runtime.cuda.schedule.tilings import tilings
+
+FEW_ROWS = 4
+"""Up to this many, the time goes into reading the weights."""
+
+MakeCall = Callable[[Load, Load, Load | None, Load | None, Activation], LibraryCall | None]
+"""Takes the first operand, the result, the bias, the residual and the activation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product:
+    """A matrix of `rows` x `columns`, with rows `pitch` apart."""
+
+    operands: Operands
+    rows: Dim
+    columns: Dim
+    pitch: Dim
+    sum_type: DType
+    has_own_kernel: bool
+    library: MakeCall | None
+    first: Expr
+    """The first operand as the library takes it, once it is in memory."""
+    library_first: bool = True
+    """Whether the library is the better guess when there is no time to try."""
+    has_gelu: bool = False
+    by_teams: Expr | None = None
+    """The sums as a reduction for each result, which suits few rows."""
+
+
+def choice(options: Options, product: Product, view: Load, expr: Expr, out: Load) -> Choice:
+    """`expr` reads the sums through `view`. All three have the rows as their leading axes, and the columns last."""
+    copies: dict[Expr, Any] = {}
+    operands = replace(product.operands, a=snapshot(product.operands.a, copies))
+    by_teams = product.by_teams and snapshot(product.by_teams, copies)
+    product = replace(product, operands=operands, first=snapshot(product.first, copies), by_teams=by_teams)
+    expr = snapshot(expr, copies)
+    writer = _Writer(options, product, snapshot(view, copies), expr, out)
+    if operands.raw:  # layers that differ a little in depth, as in a dense block, share their tuning
+        depth = round(2 * math.log2(typical(operands.b.shape[2])))
+        inputs = repr((operands.a_type, operands.b.shape[:2], depth, operands.a.cost))
+    else:
+        inputs = signature(operands.a) + signature(operands.packed or operands.b)
+    return Choice(
+        problem=repr((inputs, signature(expr), signature(out), options.tf32, options.fast_math)),
+        work=2 * operands.rows * operands.b.size,
+        candidates=writer.candidates,
+        last_resort=writer.by_loops,
+        reads=buffers_read(operands.a, operands.b, product.first, expr),
+        writes={out.buffer},
+    )
+
+
+class _Writer:
+    def __init__(self, options: Options, product: Product, view: Load, expr: Expr, out: Load) -> None:
+        self._options = options
+        self._product = product
+        self._view = view
+        self._expr = expr
+        self._out = out
+
+    def candidates(self, point: Point) -> Mapping[str, Candidate]:
+        product = self._product
+        own: dict[str, Candidate] = {}
+        if product.by_teams and point(product.rows) <= FEW_ROWS:
+            own["teams"] = self._by_teams
+        if product.has_own_kernel:
+            best = tilings(product.operands, self._options.target, point)
+            own |= {repr(tiling): functools.partial(self._by_own_kernel, tiling) for tiling in best}
+            if product.operands.raw or product.operands.packed:
+                own[f"staged {best[0]}"] = functools.partial(self._by_own_kernel, best[0], staged=True)
+        if product.library is None:
+            return own
+        library: dict[str, Candidate] = {"library": self._by_library}
+        if not own:
+            return library | {"bare library": functools.partial(self._by_library, bare=True)}
+        return library | own if product.library_first else own | library
+
+    def by_loops(self) -> Parts:
+        """Slow, but right for any type and shape."""
+        product = self._product
+        operands = product.operands
+        parts = self._unpacking()
+        a = self._in_memory(operands.a, parts) if operands.raw else operands.a
+        batches, columns, _ = operands.b.shape
+        rank = operands.row_rank
+        row_shape = a.shape[1 : 1 + rank]
+        inner_shape = a.shape[1 + rank :]
+        shape = (batches, *row_shape, columns, *inner_shape)
+        axes = movement.identity(len(a.shape))
+        left = movement.remap(a, shape, [*axes[: 1 + rank], None, *axes[1 + rank :]])
+        inner: list[movement.Source] = [(2, step) for step in dense_strides(inner_shape)]
+        right = movement.remap(operands.b, shape, [(0, 1), *[None] * rank, (1, 1), *inner])
+        is_narrow = dtypes.is_float(product.sum_type) and product.sum_type.itemsize < 4
+        working = FLOAT32 if is_narrow else product.sum_type
+        terms = Apply("multiply", working, cast(left, working), cast(right, working))
+        total = Reduce("add", terms, len(inner), window=True)
+        sums = self._temporary(self._view)
+        batch_stride = columns if operands.grouped else operands.rows * product.pitch
+        strides = [batch_stride, *(step * product.pitch for step in dense_strides(row_shape)), 1]
+        parts.append(usual_kernel(self._options, total, sums.moved(total.shape, strides, 0)))
+        return [*parts, self._finishing(self._view, sums)]
+
+    def _by_teams(self) -> Parts:
+        total = self._product.by_teams
+        assert total is not None
+        sums = movement.reshape(cast(total, self._view.dtype), self._view.shape)
+        assert sums is not None
+        try:
+            return [self._finishing(self._view, sums)]
+        except NeedsMemoryError:
+            return []
+
+    def _by_own_kernel(self, tiling: Tiling, *, staged: bool = False) -> Parts:
+        options = self._options
+        operands = self._product.operands
+        parts = self._unpacking() if staged else []
+        if staged:
+            a = self._in_memory(operands.a, parts) if operands.raw else operands.a
+            operands = replace(operands, a=a, raw=None, packed=None)
+        arguments = (operands, self._view.buffer, self._expr, self._out, tiling, options.target)
+        try:
+            return [*parts, options.memo.kernel(products.kernel, *arguments, fast_math=options.fast_math)]
+        except NeedsMemoryError:
+            return []
+
+    def _by_library(self, *, bare: bool = False) -> Parts:
+        product = self._product
+        out = self._out
+        parts = self._unpacking()
+        epilogue = Epilogue(self._view) if bare else largest_epilogue(self._expr, self._activations())
+        direct = epilogue.root is self._expr and out.buffer.dtype == product.sum_type and len(out.shape) == 2
+        first = self._in_memory(product.first, parts)
+        if direct and out.strides[1] == int(out.shape[1] != 1) and (call := self._call(first, epilogue, out)):
+            return [*parts, call]
+        sums = self._temporary(epilogue.root)
+        if (call := self._call(first, epilogue, sums)) is None:
+            return []
+        return [*parts, call, self._finishing(epilogue.root, sums)]
+
+    def _finishing(self, part: Expr, computed: Expr) -> Kernel:
+        """Writes the result, given a part of it."""
+        return usual_kernel(self._options, replaced(self._expr, part, computed), self._out)
+
+    def _unpacking(self) -> list[Kernel]:
+        """Fills `b` with a weight that is stored packed."""
+        packed = self._product.operands.packed
+        if not packed:
+            return []
+        unpacked = self._product.operands.b.moved(packed.shape, dense_strides(packed.shape), 0)
+        return [usual_kernel(self._options, packed, unpacked)]
+
+    def _activations(self) -> dict[str, Activation]:
+        activations: dict[str, Activation] = {"maximum": "relu"}
+        if self._product.has_gelu and self._options.fast_math:  # cuBLASLt's GELU is the tanh form
+            activations |= {"gelu": "gelu", "gelu_tanh": "gelu"}
+        return activations
+
+    def _temporary(self, like: Expr) -> Load:
+        buffer = Buffer(self._product.sum_type, self._view.buffer.size, owns_gaps=True)
+        return Load(buffer, like.dtype, self._view.shape, self._view.strides)
+
+    def _call(self, first: Load, epilogue: Epilogue, out: Load) -> LibraryCall | None:
+        product = self._product
+        assert product.library
+        padded = out.buffer.owns_gaps and not epilogue.residual
+        shape = (product.rows, product.pitch if padded else product.columns)
+        bias = None
+        if epilogue.bias:
+            row = epilogue.bias.moved((product.columns,), epilogue.bias.strides[-1:], epilogue.bias.offset)
+            bias = repacked(row, "bias", product.sum_type, (product.pitch,), lambda values: values)
+        residual = epilogue.residual and epilogue.residual.moved(shape, (product.pitch, 1), epilogue.residual.offset)
+        pitch = out.strides[0] if len(out.shape) == 2 else product.pitch
+        call = product.library(first, out.moved(shape, (pitch, 1), out.offset), bias, residual, epilogue.activation)
+        if call is None or call.is_static or (isinstance(call, MatmulCall) and call.can_pad_rows):
+            return call
+        return None
+
+    def _in_memory(self, expr: Expr, parts: list[Kernel]) -> Load:
+        if isinstance(expr, Load):
+            return expr
+        buffer = Buffer(self._product.operands.a_type, expr.size, may_overflow_fp16=expr.may_overflow_fp16)
+        staged = Load(buffer, expr.dtype, expr.shape, dense_strides(expr.shape))
+        parts.append(usual_kernel(self._options, expr, staged))
+        return staged

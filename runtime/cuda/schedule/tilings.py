@@ -1,0 +1,58 @@
+"""Ranks the tiles of the product kernel by a model of memory traffic."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import replace
+
+from onnx_opt.rewriter.ir.dtypes import FLOAT32
+from onnx_opt.runtime.cuda.codegen.products import COLUMN_GROUP, Operands, Tiling
+from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div, degrees
+from onnx_opt.runtime.cuda.ir.target import Target
+
+_CANDIDATES = 4
+_CANDIDATES_FOR_A_RANGE = 3
+"""Neighbouring ranges bring others, and each is a kernel to compile."""
+_HEIGHTS = (64, 128)
+_WIDTHS = (32, 64, 96, 128, 160, 192, 256)
+_WIDEST_BY_WARPS = 128
+_WIDEST_SPLIT = 64
+_LEAST_STAGES_OF_A_SPLIT = 3
+# In units of one row of one stage: what a stage costs besides its rows, and what joining a cluster's sums costs.
+_STAGE_COST = 32
+_JOINING_COST = 300
+
+
+def tilings(operands: Operands, target: Target, point: Point) -> list[Tiling]:
+    """The few that are best for these sizes, the very best first."""
+    sizes = (operands.b.shape[0], operands.rows, operands.b.shape[1], operands.tiles)
+    ranked = _ranked(*map(point, sizes), target, is_float32=operands.a_type == FLOAT32)
+    return ranked[: _CANDIDATES_FOR_A_RANGE if any(map(degrees, sizes)) else _CANDIDATES]
+
+
+@functools.lru_cache(1024)
+def _ranked(batches: int, rows: int, columns: int, tiles: int, target: Target, *, is_float32: bool) -> list[Tiling]:
+    def blocks(tiling: Tiling) -> int:
+        return batches * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns) * tiling.split_k
+
+    def cost(tiling: Tiling) -> float:
+        stage = tiling.rows + tiling.columns + _STAGE_COST
+        if is_float32:  # its arithmetic takes longer than its copies
+            stage += tiling.rows * tiling.columns // 16
+        storing = tiling.rows * tiling.columns / 32
+        if tiling.split_k > 1:
+            storing = 2 * storing + _JOINING_COST
+        return ceil_div(blocks(tiling), target.multiprocessors) * (ceil_div(tiles, tiling.split_k) * stage + storing)
+
+    def is_possible(tiling: Tiling) -> bool:
+        if tiling.split_k > 1:
+            is_deep = tiles >= _LEAST_STAGES_OF_A_SPLIT * tiling.split_k
+            return target.has_warpgroups and is_deep and tiling.columns <= _WIDEST_SPLIT
+        return tiling.columns <= _WIDEST_BY_WARPS or (target.has_warpgroups and not is_float32 and tiles > 2)
+
+    whole = ceil_div(columns, COLUMN_GROUP) * COLUMN_GROUP
+    widths = [width for width in _WIDTHS if width <= whole and (width.bit_count() == 1 or whole % width == 0)]
+    options = itertools.starmap(Tiling, itertools.product(_HEIGHTS, widths, (1, 2, 4, 8)))
+    best = sorted(filter(is_possible, options), key=cost)[:_CANDIDATES]
+    return [replace(tiling, crowded=blocks(tiling) > 2 * target.multiprocessors) for tiling in best]

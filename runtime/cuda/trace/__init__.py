@@ -1,1 +1,0 @@
-"""Traces operators into expressions over device buffers. Needs no GPU."""

@@ -1,0 +1,123 @@
+"""Every candidate for each graph gives ONNX Runtime's result."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+
+from onnx_opt import Session
+from onnx_opt.runtime.cuda.driver.compiler import Compiler
+from onnx_opt.runtime.cuda.execution import engine
+from onnx_opt.runtime.cuda.planning import coverage
+from onnx_opt.runtime.cuda.schedule.tuning import Tuner
+from tests.judge import assert_same, run_onnxruntime
+from tests.runtime.cuda.emulator import Emulator
+from tests.runtime.cuda.graphs import OTHERS, PRODUCTS, build, with_unknown_sizes
+from tests.runtime.cuda.plans import for_any_size
+
+GRAPHS = PRODUCTS | OTHERS
+# Relative L2 error: a few roundings to 11 or to 8 bits.
+ERRORS = {"fp16": 2e-3, "bf16": 1.6e-2, "tf32": 2e-3}
+SETTINGS = [(name, precision) for name in GRAPHS for precision in ("fp32", "fp16")]
+SETTINGS += [(name, precision) for name in ("matmul-gelu", "conv", "attention") for precision in ("bf16", "tf32")]
+RANGED = [(name, "fp16") for name in ("matmul-residual", "matmul-batched", "conv-stem", "dense-block", "weights-int4")]
+RANGED += [(name, precision) for name in ("matmul-long", "conv") for precision in ("fp32", "tf32")]
+ON_HOPPER = ("matmul-long", "matmul-wide", "matmul-integer", "float8", "attention-long", "attention-causal")
+
+
+@functools.cache
+def example(name):
+    model, feed = build(GRAPHS[name])
+    return model, feed, run_onnxruntime(model, feed)
+
+
+def assert_close(actual, expected, precision):
+    if precision == "fp32":
+        return assert_same(actual, expected)
+    for got, want in zip(actual, expected, strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if want.dtype.kind == "f":
+            assert np.linalg.norm(got - want) <= ERRORS[precision] * np.linalg.norm(want)
+        else:
+            np.testing.assert_array_equal(got, want)
+    return None
+
+
+def each_candidate(monkeypatch):
+    """Yields once for each candidate that some choice has, while the tuner takes that one."""
+    state = {"turn": 0, "most": 1, "taken": []}
+
+    def pick(tuner, question):
+        candidates = {**question.candidates, "last resort": question.choice.last_resort}
+        usable = [
+            found
+            for label, candidate in candidates.items()
+            for found in (tuner._launches(question, label, candidate) if candidate else ())
+        ]
+        state["most"] = max(state["most"], len(usable))
+        found = usable[state["turn"] % len(usable)]
+        state["taken"].append(found[0].label)
+        return found
+
+    monkeypatch.setattr(Tuner, "answer", lambda self, questions, explore: [pick(self, each) for each in questions])
+    while state["turn"] < state["most"]:
+        state["taken"] = []
+        yield state["taken"]
+        state["turn"] += 1
+
+
+@pytest.mark.parametrize(("name", "precision"), SETTINGS)
+def test_every_candidate_is_right(name, precision, gpu, monkeypatch):
+    check_candidates(name, precision, gpu, monkeypatch)
+
+
+@pytest.mark.parametrize(("name", "precision"), RANGED)
+def test_every_candidate_is_right_in_symbolic_sizes(name, precision, gpu, monkeypatch):
+    check_candidates(name, precision, gpu, monkeypatch, is_ranged=True)
+
+
+@pytest.mark.parametrize("is_ranged", [False, True])
+@pytest.mark.parametrize("name", ON_HOPPER)
+@pytest.mark.parametrize("gpu", ["emulated"], indirect=True)
+def test_warpgroups_and_clusters_are_right_in_the_emulator(name, is_ranged, gpu, monkeypatch):
+    monkeypatch.setattr(Emulator, "capability", 90)
+    monkeypatch.setattr(Emulator, "multiprocessors", 132)
+    labels = check_candidates(name, "fp16", gpu, monkeypatch, is_ranged=is_ranged)
+    assert "long" not in name or any("split_k=2" in label or "split_k=4" in label for label in labels)
+
+
+@pytest.mark.parametrize("gpu", ["emulated"], indirect=True)
+def test_wide_heads_are_fused_in_99_kilobytes(gpu, monkeypatch):
+    monkeypatch.setattr(Emulator, "capability", 89)
+    assert "Split(warps=4, keys=32, split_k=1)" in check_candidates("attention-wide", "fp16", gpu, monkeypatch)
+
+
+def check_candidates(name, precision, gpu, monkeypatch, *, is_ranged=False):
+    """Returns their labels."""
+    model, feed, expected = example(name)
+    if is_ranged:
+        model = with_unknown_sizes(model)
+        monkeypatch.setattr(coverage, "tuning_points", lambda stage, *_: [stage.env.hint])
+    labels = set()
+    for taken in each_candidate(monkeypatch):
+        results = for_any_size(Session(model, device=gpu, precision=precision)).run(None, feed)
+        labels.update(taken)
+        try:
+            assert_close(results, expected, precision)
+        except AssertionError as error:
+            raise AssertionError(f"wrong by {taken}") from error
+    return labels
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_the_kernels_for_other_gpus_are_right_on_hopper(name, monkeypatch):
+    device = engine.open_device(0)
+    if device.target.capability != 90:
+        pytest.skip("this GPU runs those kernels in every test")
+    device.target = dataclasses.replace(device.target, capability=89, shared_bytes=99 << 10)
+    device._compiler = Compiler(90, warpgroups=False)
+    monkeypatch.setattr(engine, "open_device", lambda index: device)
+    monkeypatch.setattr("onnx_opt.runtime.cuda.driver.gpu._functions", {})
+    check_candidates(name, "fp16", "cuda", monkeypatch)
