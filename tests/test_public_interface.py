@@ -17,6 +17,7 @@ MODULES = (
     "onnx_opt.compat",
     "onnx_opt.passes",
     "onnx_opt.rewriter",
+    "onnx_opt.surgery",
     "onnx_opt.testing",
 )
 # Of the other classes, only these members are promised.

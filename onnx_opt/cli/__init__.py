@@ -12,13 +12,15 @@ from typing import Annotated, Any
 
 import typer
 
-from onnx_opt.cli import bench, doctor, execute, generate, inspect, optimize, passes, quantize, run, verify
+from onnx_opt.cli import bench, doctor, edit, execute, generate, inspect, optimize, passes, quantize, run, verify
 from onnx_opt.cli.stopping import stopping_on_sigterm
 from onnx_opt.cli.terminal import ExitCode, note
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 _COMMANDS = (
     optimize.optimize,
+    edit.edit,
+    edit.join,
     quantize.quantize,
     run.run,
     generate.generate,
