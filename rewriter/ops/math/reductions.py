@@ -64,7 +64,7 @@ def _reduction(name: str, shape: ShapeRule = _reduce_shape) -> Callable[[Reducer
     def define(reducer: Reducer) -> Reducer:
         @operator(name, shape=shape, host=["axes"], widen=True, foldable=_has_elements)
         def compute(xp: XP, x: Value, axes: Value = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
-            chosen = _chosen_axes(np.ravel(axes).tolist(), x.ndim, noop_with_empty_axes)
+            chosen = _chosen_axes(np.asarray(axes).ravel().tolist(), x.ndim, noop_with_empty_axes)
             return as_type(reducer(xp, x, chosen), x.dtype).reshape(_reduced(x.shape, chosen, keepdims))
 
         return reducer
@@ -97,6 +97,8 @@ def _product(xp: XP, x: Value, axes: Axes) -> Value:
 
 @_reduction("ReduceMean")
 def _mean(xp: XP, x: Value, axes: Axes) -> Value:
+    if xp is np and x.dtype.kind == "f":  # the same as np.mean, which takes longer to begin than a small sum takes
+        return np.add.reduce(x, axes, keepdims=True) / _count(x, axes)
     if dtypes.is_float(x.dtype):
         return _along(xp.mean, x, axes) if _count(x, axes) else _sum(xp, x, axes) * math.nan
     total = _sum(xp, x, axes)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
+import numpy as np
+
 from onnx_opt.rewriter.ir.info import Info
 from onnx_opt.rewriter.ops.math.activations import NAMED_ACTIVATIONS
 from onnx_opt.rewriter.ops.math.products import matmul
@@ -124,6 +126,10 @@ def lstm_step(size: int, peepholes: Value, input_forget: int) -> Callable[..., S
             return cell.activate(0, level if peepholes is None else level + peepholes[cell.index, parts[index]] * seen)
 
         levels = projected + cell.recur(h)
+        if cell.xp is np and peepholes is None and not input_forget:  # one call opens all three gates
+            opened = cell.activate(0, levels[:, : 3 * size])
+            c = opened[:, parts[2]] * c + opened[:, parts[0]] * cell.activate(1, levels[:, parts[3]])
+            return opened[:, parts[1]] * cell.functions[2](c), c
         admitted = gate(0, c)
         c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * cell.activate(1, levels[:, parts[3]])
         return gate(1, c) * cell.functions[2](c), c
@@ -167,6 +173,8 @@ def run_layer(
     sequences, *states = zip(*results, strict=True)
     if attributes.get("layout"):
         return xp.stack(sequences, axis=2).transpose(1, 0, 2, 3), *(xp.stack(state, axis=1) for state in states)
+    if xp is np and len(results) == 1:  # np.stack takes as long as a step, and a stream has one step in each run
+        return sequences[0][:, None], *[state[0][None] for state in states]
     return xp.stack(sequences, axis=1), *(xp.stack(state, axis=0) for state in states)
 
 
@@ -189,7 +197,7 @@ def _scan(xp: XP, step: Callable[..., State], projected: Value, state: State, le
     outputs: list[Value] = [None for _ in times]
     for time in times:
         state, outputs[time] = advance(time, state)
-    return xp.stack(outputs, axis=0), *state
+    return np.array(outputs) if xp is np else xp.stack(outputs, axis=0), *state
 
 
 def _functions(xp: XP, names: Sequence[str], attributes: RecurrentAttributes) -> Iterator[Function]:
