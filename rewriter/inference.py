@@ -49,7 +49,8 @@ def infer_node(node: Node) -> None:
 
 def refine(tensor: Variable, info: Info) -> None:
     """Add `info` to what is known. Both describe the same value, so the more telling fact is kept."""
-    known, shape = tensor.info, tensor.shape if info.shape is None else info.shape
+    known = tensor.info
+    shape = tensor.shape if info.shape is None else info.shape
     if known.shape is not None and shape is not None and len(shape) == len(known.shape):
         shape = tuple(map(_more_telling, known.shape, shape))
     merged = Info(known.dtype if info.dtype is None else info.dtype, shape, _merged_value(known, info))
@@ -177,7 +178,8 @@ def _ask_onnx(node: Node, inputs: Sequence[Info | None]) -> Sequence[Info]:
     if schema is None or any(node.subgraphs()):
         return ()
     symbols: dict[dims.Dim, str] = {}
-    types, data = {}, {}
+    types = {}
+    data = {}
     for index, info in enumerate(inputs):
         if info is None:
             continue

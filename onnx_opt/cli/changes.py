@@ -37,7 +37,8 @@ class Changes:
     outcome: Outcome
 
     def print(self, *, as_json: bool) -> None:
-        verification, declines = self.outcome.verification, self.outcome.declines
+        verification = self.outcome.verification
+        declines = self.outcome.declines
         if as_json:
             print_json(
                 {
@@ -63,7 +64,8 @@ class Changes:
     def write_report(self, path: Path) -> None:
         from onnx_opt.reports.page import Report
 
-        page, verification = Report(f"{self.source.name}, optimized"), self.outcome.verification
+        page = Report(f"{self.source.name}, optimized")
+        verification = self.outcome.verification
         totals = [(label, old if old == new else f"{old} → {new}") for label, old, new in self._totals()]
         page.facts([*totals, ("Outputs", f"verified with {verification.engine}" if verification else "not compared")])
         page.bars("Operators", ("Before", "After"), self._operator_rows())
@@ -82,7 +84,8 @@ class Changes:
         ]
 
     def _operator_rows(self) -> list[tuple[str, tuple[int, int]]]:
-        before, after = Counter(self.before.operators), Counter(self.after.operators)
+        before = Counter(self.before.operators)
+        after = Counter(self.after.operators)
         return [(name, (before[name], after[name])) for name, _ in (before | after).most_common()]
 
     def _pass_rows(self, *, idle: bool) -> list[tuple[object, ...]]:

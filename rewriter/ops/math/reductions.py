@@ -154,7 +154,8 @@ def _position_shape(x: Info, *, axis: int = 0, keepdims: int = 1, **_: object) -
 def _define_position(name: str, function: str) -> None:
     @operator(name, shape=_position_shape, widen=True)
     def compute(xp: XP, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-        axis, search = normal_axis(axis, x.ndim), getattr(xp, function)
+        axis = normal_axis(axis, x.ndim)
+        search = getattr(xp, function)
         if select_last_index:
             backwards = x[(slice(None),) * axis + (slice(None, None, -1),)]
             found = x.shape[axis] - 1 - search(backwards, axis=axis)

@@ -56,7 +56,8 @@ class _Weighing(NamedTuple):
 def _split(x: Value, sizes: Sequence[int] = ()) -> tuple[Value, Value, Value]:
     """Queries, keys and values that lie side by side along the last axis, in equal parts unless `sizes` says."""
     sizes = sizes or [x.shape[-1] // 3] * 2
-    leading, middle = (slice(None),) * (x.ndim - 1), slice(sizes[0], sizes[0] + sizes[1])
+    leading = (slice(None),) * (x.ndim - 1)
+    middle = slice(sizes[0], sizes[0] + sizes[1])
     return x[(*leading, slice(middle.start))], x[(*leading, middle)], x[(*leading, slice(middle.stop, None))]
 
 
@@ -130,7 +131,8 @@ def quantized_attention(
 def _self_attention(xp: XP, heads: Sequence[Value], past: Value, weighing: _Weighing, outputs: int) -> Value:
     q, k, v = heads
     if past is not None:
-        k, v = after_past(xp, past[0], k), after_past(xp, past[1], v)
+        k = after_past(xp, past[0], k)
+        v = after_past(xp, past[1], v)
     y = merge_heads(weighing.scoring(xp, q, k, k.shape[2] - q.shape[2]).attend(xp, q, k, v))
     return y if outputs == 1 else (y, xp.stack([k, v], axis=0))
 
@@ -183,7 +185,8 @@ def multi_head_attention(
         q_bias, k_bias, v_bias = _split(bias, [q.shape[2]] * 2)
         q, k, v = (q + q_bias, k, v) if k.ndim == 4 else (q + q_bias, k + k_bias, v + v_bias)
     q, k, v = (split_heads(part, num_heads) for part in (q, k, v))
-    k, v = after_past(xp, past_key, k), after_past(xp, past_value, v)
+    k = after_past(xp, past_key, k)
+    v = after_past(xp, past_value, v)
     past = 0 if past_key is None else past_key.shape[2]
     scoring = _Weighing(mask, attention_bias, unidirectional, scale, mask_filter_value).scoring(xp, q, k, past)
     results = merge_heads(scoring.attend(xp, q, k, v)), k, v
@@ -256,8 +259,11 @@ def group_query_attention(
     if k is None:
         size = q.shape[2] // (num_heads + 2 * kv_num_heads)
         q, k, v = _split(q, [num_heads * size, kv_num_heads * size])
-    q, k, v = split_heads(q, num_heads), split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
-    (batch, _, queries, _), keys = q.shape, int(total.item())
+    q = split_heads(q, num_heads)
+    k = split_heads(k, kv_num_heads)
+    v = split_heads(v, kv_num_heads)
+    batch, _, queries, _ = q.shape
+    keys = int(total.item())
     lengths = last_positions.reshape(batch, 1, 1, 1).astype(dtypes.INT64) + 1
     is_prompt = queries == keys
     past = lengths * 0 if is_prompt else lengths - queries
@@ -268,7 +274,8 @@ def group_query_attention(
             positions = past.reshape(batch, 1) + xp.arange(queries) + first
         cos, sin = (xp.expand_dims(widened(xp.take(table, positions, axis=0)), 1) for table in (cos, sin))
         q, k = (as_type(rotate(xp, widened(x), cos, sin, interleaved=rotary_interleaved), x.dtype) for x in (q, k))
-    k, v = _appended(xp, past_key, k, past, keys), _appended(xp, past_value, v, past, keys)
+    k = _appended(xp, past_key, k, past, keys)
+    v = _appended(xp, past_value, v, past, keys)
     left = local_window_size - 1 if local_window_size > 0 else -1
     masks = [xp.arange(keys) < lengths, *visible_keys(xp, queries, keys, past, left=left, right=0)]
     if attention_bias is not None:

@@ -45,8 +45,10 @@ def conv_shape(x: Info, w: Info, *_: Info | None, group: int = 1, **window: Any)
 def conv(
     xp: XP, x: Value, w: Value, bias: Value = None, *, group: int = 1, **window: Unpack[WindowAttributes]
 ) -> Value:
-    windows, dtype = checked_windows(x.shape, w.shape, group, window), x.dtype
-    x, w = widened(x), widened(w)
+    windows = checked_windows(x.shape, w.shape, group, window)
+    dtype = x.dtype
+    x = widened(x)
+    w = widened(w)
     if xp is np and group == w.shape[0] == x.shape[1] > 1:
         y = depthwise(x, w, windows)
     else:
@@ -96,7 +98,8 @@ def _convolve(
     xp: XP, padded: Value, w: Value, group: int, windows: Windows, multiply: Callable[[Value, Value], Value]
 ) -> Value:
     def product(unfolded: Value) -> Value:
-        count, output = unfolded.shape[0], unfolded.shape[-len(windows.kernel) :]
+        count = unfolded.shape[0]
+        output = unfolded.shape[-len(windows.kernel) :]
         columns = unfolded.reshape(count, group, filters.shape[2], math.prod(output))
         return multiply(filters, columns).reshape(count, w.shape[0], *output)
 
@@ -104,12 +107,14 @@ def _convolve(
     if xp is not np:
         return product(xp.stack(list(windows.taps(padded)), axis=2))
     unfolded = windows.unfolded(padded)
-    batch, height = padded.shape[0], unfolded.shape[padded.ndim]
+    batch = padded.shape[0]
+    height = unfolded.shape[padded.ndim]
     budget = max(_UNFOLDED, 2 * w.size)
     if unfolded.size <= max(budget, padded.size):
         return product(unfolded)
     image = unfolded.size // batch
-    images, rows = max(1, budget // image), max(1, budget * height // image)
+    images = max(1, budget // image)
+    rows = max(1, budget * height // image)
     y = None
     for first, top in itertools.product(range(0, batch, images), range(0, height, rows)):
         part = product(

@@ -50,7 +50,8 @@ class _Cell:
 
 
 def recurrent_shape(x: Info, w: Info, r: Info, *_: Info | None, layout: int = 0, **__: object) -> tuple[Info, ...]:
-    (first, second, _inputs), (directions, _gates, hidden) = x.dims, r.dims
+    first, second, _inputs = x.dims
+    directions, _gates, hidden = r.dims
     state = x.reshaped((first, directions, hidden) if layout else (directions, second, hidden))
     y = x.reshaped((first, second, directions, hidden) if layout else (first, directions, second, hidden))
     return y, state, state
@@ -87,11 +88,13 @@ def gru(
     **attributes: Unpack[RecurrentAttributes],
 ) -> State:
     size = r.shape[2]
-    gates, rest = slice(2 * size), slice(2 * size, None)
+    gates = slice(2 * size)
+    rest = slice(2 * size, None)
 
     def step(cell: _Cell, projected: Value, h: Value) -> State:
         opened = cell.activate(0, projected[:, gates] + cell.recur(h, gates))
-        update, reset = opened[:, :size], opened[:, size:]
+        update = opened[:, :size]
+        reset = opened[:, size:]
         recalled = reset * cell.recur(h, rest) if linear_before_reset else cell.recur(reset * h, rest)
         return ((1 - update) * cell.activate(1, projected[:, rest] + recalled) + update * h,)
 
@@ -160,10 +163,13 @@ def run_layer(
         x, *swapped = (None if value is None else xp.swapaxes(value, 0, 1) for value in (x, *initial))
         initial = tuple(swapped)
     functions = list(_functions(xp, attributes.get("activations") or usual * len(backwards), attributes))
-    gates, zeros = w.shape[1], xp.zeros((x.shape[1], r.shape[2]), dtype=x.dtype)
+    gates = w.shape[1]
+    zeros = xp.zeros((x.shape[1], r.shape[2]), dtype=x.dtype)
     if bias is None:
         bias = xp.zeros((len(backwards), 2 * gates), dtype=x.dtype)
-    results, x, clip = [], coarsen(x) if coarsen else x, attributes.get("clip", math.inf)
+    results = []
+    x = coarsen(x) if coarsen else x
+    clip = attributes.get("clip", math.inf)
     for index, backward in enumerate(backwards):
         own = functions[index * len(usual) :]
         cell = _Cell(xp, index, r[index].transpose(1, 0), bias[index, gates:], own, clip, coarsen)
@@ -193,7 +199,9 @@ def _scan(xp: XP, step: Callable[..., State], projected: Value, state: State, le
         return xp.zeros((0, *state[0].shape), dtype=projected.dtype), *state
     if traced := getattr(xp, "recurrence", None):
         return tuple(traced(advance, projected.shape[0], state, backward=backward))
-    times = range(projected.shape[0])[:: -1 if backward else 1]
+    times = range(projected.shape[0])
+    if backward:
+        times = times[::-1]
     outputs: list[Value] = [None for _ in times]
     for time in times:
         state, outputs[time] = advance(time, state)
