@@ -78,6 +78,8 @@ def set_input_shapes(model: Model, shapes: Mapping[str, Sequence[Size]], sizes: 
     _implied_sizes(_inputs_by_name(model, shapes), shapes)
     changes = _changed_sizes(model, shapes)
     if batch := _batch_among(changes):
+        # Once a Reshape takes whatever is left as its batch, it no longer refuses other sizes.
+        _require_other_sizes(model, [change for change in changes if change not in batch])
         _free_batch(model, batch)
     declare_input_shapes(model, shapes, sizes)
     _require_other_sizes(model, [change for change in changes if _is_free(change.new)])
@@ -183,16 +185,17 @@ def _free_batch(model: Model, batch: Sequence[_Change]) -> None:
     forget(graph)
 
 
-def _require_other_sizes(model: Model, freed: Sequence[_Change]) -> None:
+def _require_other_sizes(model: Model, changes: Sequence[_Change]) -> None:
     """Inference takes a symbolic size to be whatever a node needs, so only numbers show a node that needs the old."""
-    if not freed:
+    if not changes:
         return
     failing = []
-    for factor in 1, 2:
+    for is_changed in False, True:
         twin = model.copy()
         inputs = _inputs_by_name(twin, ())
-        for change in freed:
-            _set_size(inputs[change.tensor.name], change.axis, factor * change.old)
+        for change in changes:
+            other = 2 * change.old if _is_free(change.new) else int(change.new)
+            _set_size(inputs[change.tensor.name], change.axis, other if is_changed else change.old)
         forget(twin.graph)
         infer_graph(twin.graph)
         misfits = _misfits(twin.graph)

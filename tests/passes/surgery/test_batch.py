@@ -107,8 +107,9 @@ def test_a_node_that_needs_the_old_batch_is_named(formula, op):
 
 
 def test_another_freed_size_is_refused_only_where_it_is_written_in():
-    with pytest.raises(OnnxOptError, match=r"Reshape .* only suits the sizes"):
-        optimize(exported(*CASES["flatten"]), input_shapes={"x": [1, 3, "H", "W"]})
+    for shape in [1, 3, "H", "W"], ["N", 3, "H", "W"], ["N", 3, 8, 8]:
+        with pytest.raises(OnnxOptError, match=r"Reshape .* only suits the sizes"):
+            optimize(exported(*CASES["flatten"]), input_shapes={"x": shape})
     pooled = exported(lambda m, x: m.GlobalAveragePool(x).reshape(1, 3), (1, 3, 4, 4))
     result = optimize(pooled, input_shapes={"x": ["N", 3, "H", "W"]}, verify=True)
     assert run_onnxruntime(result, {"x": np.ones((2, 3, 5, 7), np.float32)})[0].shape == (2, 3)
