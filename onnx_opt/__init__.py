@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from onnx_opt.generation.generator import Generator as Generator
     from onnx_opt.optimization.optimizer import optimize as optimize
     from onnx_opt.quantization.quantizer import Calibration as Calibration
+    from onnx_opt.quantization.quantizer import ImageFolder as ImageFolder
+    from onnx_opt.quantization.quantizer import TextFile as TextFile
     from onnx_opt.quantization.quantizer import calibrate as calibrate
     from onnx_opt.quantization.quantizer import quantize as quantize
     from onnx_opt.rewriter.errors import MismatchError as MismatchError
@@ -28,11 +30,13 @@ if os.path.isfile(os.path.join(__path__[0], "rewriter")):
 _HOMES = {
     "Calibration": "quantization.quantizer",
     "Generator": "generation.generator",
+    "ImageFolder": "quantization.quantizer",
     "MismatchError": "rewriter.errors",
     "Model": "rewriter.io.model",
     "NotVerifiedError": "rewriter.errors",
     "OnnxOptError": "rewriter.errors",
     "Session": "sessions.session",
+    "TextFile": "quantization.quantizer",
     "calibrate": "quantization.quantizer",
     "load": "rewriter.io.files",
     "optimize": "optimization.optimizer",

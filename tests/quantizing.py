@@ -68,3 +68,49 @@ def kernels(model, folder):
 
 def nodes(model, op):
     return [node for node in model.graph.walk() if node.op == op]
+
+
+def optimized_sqnr(model, quantized, feed):
+    """As `sqnr`, with the optimizations that ONNX Runtime's users get."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    got = onnxruntime.InferenceSession(quantized.to_proto().SerializeToString(), options).run(None, feed)
+    return min(map(decibels, run_onnxruntime(model, feed), got))
+
+
+def precisions(model):
+    return {layer.name: layer.precision for layer in model.report.layers}
+
+
+ACTIVATIONS = {
+    "relu": "{y} = Relu({x})",
+    "relu6": "{y} = Clip({x}, zero, six)",
+    "leaky": "{y} = LeakyRelu({x})",
+    "silu": "{y}_gate = Sigmoid({x}) {y} = Mul({x}, {y}_gate)",
+    "hardswish": "{y}_gate = HardSigmoid<alpha=0.16666667, beta=0.5>({x}) {y} = Mul({x}, {y}_gate)",
+}
+
+
+def mobile_block(activation="hardswish", opset=17, spread=100.0, width=32):
+    """An inverted residual with squeeze-and-excite. Its channels differ in size by up to `spread`."""
+    rng, activate = np.random.default_rng(3), ACTIVATIONS[activation].format
+    sizes = np.geomspace(1 / spread, 1, width).astype(np.float32).reshape(-1, 1, 1, 1)
+    body = f"""
+        [stem] s = Conv(x, w0) [expand] a = Conv(s, w1) {activate(x="a", y="b")}
+        [depthwise] c = Conv<group={width}, pads=[1,1,1,1]>(b, w2) {activate(x="c", y="d")}
+        m = GlobalAveragePool(d) [squeeze] e = Conv(m, w3) f = Relu(e) [excite] g = Conv(f, w4) h = Sigmoid(g)
+        i = Mul(d, h) [project] j = Conv(i, w5) k = Add(j, s) [head] y = Conv(k, w6)
+    """
+
+    def draw(*shape):
+        return (rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))).astype(np.float32)
+
+    undone = 1 / sizes.reshape(1, -1, 1, 1)
+    weights = {"w0": draw(8, 4, 1, 1), "w1": draw(width, 8, 1, 1) * sizes, "w2": draw(width, 1, 3, 3)}
+    weights |= {
+        "w3": draw(8, width, 1, 1) * undone,
+        "w4": draw(width, 8, 1, 1),
+        "w5": 8 * draw(8, width, 1, 1) * undone,
+    }
+    bounds = {"zero": np.float32(0), "six": np.float32(6)}
+    return build(f"(float[N,4,H,W] x) => (float[N,8,?,?] y) {{ {body} }}", opset, **weights, w6=(8, 8, 1, 1), **bounds)

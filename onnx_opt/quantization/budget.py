@@ -1,44 +1,44 @@
-"""Chooses the layers that stay float, so that a model meets an error budget or keeps its outputs' shapes."""
+"""Chooses the layers that stay wider, so that a model meets an error budget or keeps its outputs' shapes."""
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TypeVar
 
+from onnx_opt.passes.analysis.sensitivity import Use, direct_use
 from onnx_opt.passes.quantize.layers import Layer
-from onnx_opt.rewriter import Node, Tensor
-from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.rewriter import Graph, Node
 
-_RETRIED_LAYERS = 16
+_RETRIED_LAYERS = 8
+_Item = TypeVar("_Item")
 
 
-def fewest_to_keep(alone: dict[int, float], meets_budget: Callable[[Collection[int]], bool]) -> set[int]:
-    """`alone` is the output's SQNR with just that layer quantized; `meets_budget` takes the layers that stay float.
+def fewest_to_keep(ranked: Sequence[_Item], meets_budget: Callable[[Collection[_Item]], bool]) -> list[_Item]:
+    """`ranked` has the most sensitive first. Keeping none is known to miss the budget, and keeping all to meet it.
 
-    Bisection finds how many of the most sensitive layers are needed. Each of those then gets a second chance.
+    Bisection finds how many are needed. The last few of those then get a second chance.
     """
-    ranked = sorted(alone, key=alone.__getitem__)
     count = bisect.bisect_left(range(len(ranked)), True, lo=1, key=lambda count: meets_budget(ranked[:count]))
-    kept = set(ranked[:count])
-    for index in reversed(ranked[: count - 1][-_RETRIED_LAYERS:]):
-        if meets_budget(kept - {index}):
-            kept.remove(index)
+    kept = list(ranked[:count])
+    for layer in reversed(kept[:-1][-_RETRIED_LAYERS:]):
+        if meets_budget(fewer := [each for each in kept if each != layer]):
+            kept = fewer
     return kept
 
 
-def steering_layers(nodes: Sequence[Node], layers: Sequence[Layer]) -> set[int]:
+def steering_layers(graph: Graph, layers: Iterable[Layer]) -> list[Layer]:
     """The layers whose results are rounded to whole numbers, such as the durations in a speech synthesizer."""
-    pending: list[Tensor] = [node.inputs[0] for node in nodes if _rounds(node)]
+    pending = [
+        tensor
+        for node in graph.walk()
+        for index, tensor in enumerate(node.inputs)
+        if tensor.dtype is not None and tensor.dtype.kind in "fV" and direct_use(node, index) & Use.ROUNDING
+    ]
     reached: set[Node] = set()
     while pending:
         node = pending.pop().producer
         if node and node not in reached and not node.is_op("Shape", "Size"):
             reached.add(node)
             pending += node.reads()
-    return {layer.index for layer in layers if layer.node in reached}
-
-
-def _rounds(node: Node) -> bool:
-    if node.is_op("Cast"):
-        return dtypes.is_float(node.inputs[0].dtype) and dtypes.is_integer(node.outputs[0].dtype)
-    return node.is_op("Ceil", "Floor", "Round")
+    return [layer for layer in layers if layer.node in reached]

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from onnx_opt.passes.quantize.algorithms.lockstep import graph_inputs
+from onnx_opt.passes.quantize.workspace import HOST, Workspace
 from onnx_opt.rewriter import Graph, Model, Node, Tensor, Variable
+from onnx_opt.rewriter.errors import InputError
 from onnx_opt.runtime.cpu.interpreter import Interpreter, Observer
 from onnx_opt.runtime.support import require_support
 from onnx_opt.sessions.session import Session
@@ -38,16 +43,26 @@ class Runner:
                 observe(self._taps[tensor], value)
 
         if isinstance(self._engine, Interpreter):
-            inputs = {t: feed.get(t.name, _default(t)) for t in self._graph.inputs if isinstance(t, Variable)}
-            return self._engine.run(dict(inputs.items()), forward)
+            return self._engine.run(graph_inputs(self._graph, feed), forward)
         results = self._engine.run(None, feed)
         for tap, value in zip(self._taps, results[self._outputs :], strict=True):
             forward(tap, value)
         return results[: self._outputs]
 
 
-def _default(tensor: Variable) -> Any:
-    return tensor.default.values if tensor.default else None
+@contextmanager
+def workspace_on(device: str) -> Iterator[Workspace]:
+    """For the quantizer's own algebra."""
+    if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda(:[0-9]+)?", device):
+        raise InputError(f"unknown device {device!r}; choose cpu, cuda or cuda:N")
+    if device == "cpu":
+        yield HOST
+        return
+    from onnx_opt.runtime.cuda.engine import open_device
+
+    gpu = open_device(int(device.partition(":")[2] or 0))
+    with gpu.working():
+        yield Workspace(gpu.xp, lambda value: gpu.read([gpu.xp.ascontiguousarray(value)])[0])
 
 
 def _tap(main: Graph, watched: Mapping[Tensor, object], opset: int) -> dict[Tensor, Tensor]:

@@ -32,30 +32,30 @@ class Names:
     """Give `follow` to the pass manager as its `after` hook."""
 
     def __init__(self, model: Model) -> None:
-        self._traces: dict[Node, _Trace] = {}
+        self._traces: dict[tuple[Node, int], _Trace] = {}
         self.follow(None, model)
 
     def follow(self, _: Pass | None, model: Model) -> None:
         """A new layer succeeds a removed one that had its weight, or else those that had its input."""
         layers = find_layers(model.graph)
-        remaining = {layer.node for layer in layers}
+        remaining = {_key(layer) for layer in layers}
         removed: dict[object, list[_Trace]] = defaultdict(list)
-        for node, trace in self._traces.items():
-            if node not in remaining:
+        for key, trace in self._traces.items():
+            if key not in remaining:
                 removed[trace.weight].append(trace)
                 removed[trace.input_name].append(trace)
         traces = {}
         for layer in layers:
-            if layer.node in self._traces:
-                origins = self._traces[layer.node].origins
+            if _key(layer) in self._traces:
+                origins = self._traces[_key(layer)].origins
             else:
                 origins = _inherit(layer, removed[layer.weight] or removed[layer.x.name])
-            traces[layer.node] = _Trace(layer.weight, layer.x.name, origins)
+            traces[_key(layer)] = _Trace(layer.weight, layer.x.name, origins)
         self._traces = traces
 
     def origins(self, layer: Layer) -> list[Origin]:
         """Several, if products such as attention's query, key and value were merged."""
-        return self._traces[layer.node].origins
+        return self._traces[_key(layer)].origins
 
     def matching(self, layers: Sequence[Layer], patterns: Sequence[str]) -> set[Layer]:
         """The layers that have one of these names, wildcards or operator types."""
@@ -69,6 +69,10 @@ class Names:
                 raise InputError(f"no layer matches {pattern!r}; {advice}")
             matched |= found
         return matched
+
+
+def _key(layer: Layer) -> tuple[Node, int]:
+    return layer.node, layer.position
 
 
 def _inherit(layer: Layer, candidates: list[_Trace]) -> list[Origin]:

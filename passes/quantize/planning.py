@@ -1,111 +1,106 @@
-"""Decides every number of a quantized model, once. Any subset of the plans can then be put into the graph."""
+"""Decides every number of the layers. Any subset of the plans can then be put into the graph."""
 
 from __future__ import annotations
 
-import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnx_opt.passes.quantize.algorithms.ranges import choose_range, relative_noise
-from onnx_opt.passes.quantize.algorithms.rounding import Feedback, Rounded, measured_outputs, output_power, round_weight
+from onnx_opt.passes.quantize.algorithms.feedback import Feedback
+from onnx_opt.passes.quantize.algorithms.influence import Influence
+from onnx_opt.passes.quantize.algorithms.ranges import choose_range
+from onnx_opt.passes.quantize.algorithms.rounding import measured_outputs, output_power, round_weight
 from onnx_opt.passes.quantize.algorithms.smoothing import Extent, Smoothing, centre_for_fp8, smooth_for_int8
+from onnx_opt.passes.quantize.algorithms.sweep import Drift
 from onnx_opt.passes.quantize.calibration.probes import Probes
 from onnx_opt.passes.quantize.calibration.statistics import Moments, Statistics
-from onnx_opt.passes.quantize.formats.affine import Affine
-from onnx_opt.passes.quantize.formats.grids import Fp8Grid, Grid, Int4Grid, Int8Grid
+from onnx_opt.passes.quantize.formats.affine import Activation
+from onnx_opt.passes.quantize.formats.grids import Demands, Grid, Int8Grid
+from onnx_opt.passes.quantize.formats.rounded import Rounded
 from onnx_opt.passes.quantize.layers import Kind, Layer
-from onnx_opt.passes.quantize.schemes import INT8_WEIGHTS, Mode, Precision
+from onnx_opt.passes.quantize.plans import HIGHEST_SQNR, Choice, Plan, decibels
+from onnx_opt.passes.quantize.schemes import Mode
 from onnx_opt.passes.quantize.settings import Settings
-from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array
+from onnx_opt.passes.quantize.tables import plan_table
+from onnx_opt.passes.quantize.targets import BlockScales
+from onnx_opt.passes.quantize.workspace import Workspace
+from onnx_opt.rewriter import Tensor
+from onnx_opt.rewriter.io.spill import Spill
+from onnx_opt.rewriter.ir.dtypes import FLOAT16, FLOAT32, Array, DType
 
 _THREADS = 4  # each holds a few copies of a covariance matrix
 _LARGEST_BIAS = 2.0**30
-_SAMPLED_ROWS = 4096
-HIGHEST_SQNR = 200.0
+MEMORY_FOR_CODES = 16 << 20
+# Between these, the largest weights of outputs give scales that float16 holds with room to spare.
+_FLOAT16_PEAKS = (1e-4, 1e4)
+# The weight moves this far toward making up for earlier layers' errors. All the way would fit their noise too.
+_DRIFT_SHARE = 0.5
 
 
-@dataclass(frozen=True, eq=False)
-class Plan:
-    mode: Mode
-    weight: Rounded
-    sqnr_db: float
-    """An estimate for the layer's own output."""
-    bias: Array | None = None
-    """The layer's bias, corrected for the rounding and the centring."""
+@dataclass(frozen=True)
+class _Inputs:
+    """What is known of the input of a group of layers."""
+
+    moments: Moments | None = None
+    corrected: bool = False
+    """The biases take up the mean error."""
+    feedback: Feedback | None = None
     smoothing: Smoothing | None = None
     factor: Array | None = None
-    """For a table: what each column of the dequantized rows is multiplied by."""
+    """[groups, inputs]: what each input is multiplied by before it is quantized."""
 
 
-def decibels(signal: float, noise: float) -> float:
-    if not noise:
-        return HIGHEST_SQNR
-    ratio = signal / noise
-    return min(10 * math.log10(ratio), HIGHEST_SQNR) if ratio > 1e-20 else -HIGHEST_SQNR
-
-
+@dataclass(frozen=True)
 class Planner:
-    """Plans by layer index, and ranges by histogram key. `layers` is all of the model's."""
+    probes: Probes
+    statistics: Statistics
+    influence: Influence
+    activations: Mapping[Tensor, Activation]
+    settings: Settings
+    workspace: Workspace
 
-    def __init__(self, layers: Sequence[Layer], statistics: Statistics, settings: Settings) -> None:
-        self.settings, self._statistics, self._probes = settings, statistics, Probes(layers)
-        self._affines: dict[str, Affine] = {}
+    def plan(self, choices: Mapping[Layer, Choice], advance: Callable[[], None]) -> dict[Layer, Plan]:
+        """From the statistics, for all but tables. `advance` is called once for each layer."""
+        plans: dict[Layer, Plan] = {}
+        spill = Spill(MEMORY_FOR_CODES)
 
-    def plan(self, layers: Sequence[Layer], advance: Callable[[], None]) -> dict[int, Plan]:
-        """`advance` is called once for each layer."""
-        plans: dict[int, Plan] = {}
-        groups = self._groups([layer for layer in layers if layer.kind is not Kind.TABLE])
+        def plan_group(group: Sequence[Layer]) -> dict[Layer, Plan]:
+            return self.plan_group({layer: choices[layer] for layer in group}, self._merged_moments(group))
+
+        groups = self.groups({layer: choice for layer, choice in choices.items() if layer.kind is not Kind.TABLE})
         with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
-            for planned in pool.map(self._plan_group, groups):
-                plans |= planned
+            for planned in (pool.map if self.workspace.is_host else map)(plan_group, groups):
+                plans |= spilled(planned, spill)
                 for _ in planned:
                     advance()
-        typical = float(np.median([plan.sqnr_db for plan in plans.values()] or [HIGHEST_SQNR]))
-        products = {layer.weight: layer for layer in layers if layer.kind is Kind.PRODUCT and layer.transposed}
-        for tables in self._groups([layer for layer in layers if layer.kind is Kind.TABLE]):
-            table, tied = tables[0], products.get(tables[0].weight)
-            shared = _shared_table(table, plans[tied.index]) if tied else None
-            # One copy is enough if it makes the table no worse than a typical layer.
-            plan = shared if shared and shared.sqnr_db >= typical else _own_table(table)
-            for layer in tables:
-                plans[layer.index] = plan
-                advance()
         return plans
 
-    def affine(self, key: str) -> Affine | None:
-        """The scale and zero point of a tensor that has just one; None if calibration never reached it."""
-        if key not in self._affines and (histogram := self._statistics.histograms.get(key)):
-            symmetric = self.settings.target.is_symmetric(histogram.low)
-            low, high = choose_range(histogram, self.settings.ranges, symmetric=symmetric)
-            self._affines[key] = Affine.covering(low, high, symmetric=symmetric)
-        return self._affines.get(key)
+    def plan_tables(self, tables: Sequence[Layer], others: Mapping[Layer, Plan]) -> dict[Layer, Plan]:
+        # One copy of a tied weight is enough if it makes the table no worse than a typical layer.
+        typical = float(np.median([plan.sqnr_db for plan in others.values()] or [HIGHEST_SQNR]))
+        heads = {(each.weight, not each.transposed): plan for each, plan in others.items() if _is_plain_product(each)}
+        plans: dict[Hashable, Plan] = {}
+        for table in tables:
+            if table.weight_key not in plans:
+                head = heads.get((table.weight, table.transposed))
+                plans[table.weight_key] = plan_table(table, head, typical, self.influence.gain.get(table, 1.0))
+        return {table: plans[table.weight_key] for table in tables}
 
-    def _moment_key(self, layer: Layer) -> str | None:
-        key = self._probes.moment_keys.get(layer)
-        return key if key in self._statistics.moments and self.settings.scheme.learns_from_data else None
-
-    def _precision(self, layer: Layer) -> Precision:
-        wanted = self.settings.precision(layer)
-        return INT8_WEIGHTS if wanted.mode is Mode.STATIC and not self._moment_key(layer) else wanted
-
-    def _mode(self, layer: Layer) -> Mode:
-        return self._precision(layer).mode
-
-    def _groups(self, layers: Sequence[Layer]) -> list[list[Layer]]:
+    def groups(self, choices: Mapping[Layer, Choice]) -> list[list[Layer]]:
         """Layers that share an input or a weight are planned together, so that each is quantized once."""
         links: dict[Layer, list[Hashable]] = {}
         members: dict[Hashable, list[Layer]] = defaultdict(list)
-        for layer in layers:
-            links[layer] = [(layer.weight_key, self._mode(layer)), *filter(None, [self._moment_key(layer)])]
+        for layer, choice in choices.items():
+            shared = [layer.weight_key, *filter(None, [self.probes.moment_keys.get(layer)])]
+            links[layer] = [(each, choice.precision.mode) for each in shared]
             for link in links[layer]:
                 members[link].append(layer)
         groups = []
-        for first in layers:
+        for first in choices:
             group, pending = [], [first]
             while pending:
                 if (layer := pending.pop()) in links:
@@ -115,145 +110,159 @@ class Planner:
                 groups.append(sorted(group, key=lambda layer: layer.index))
         return groups
 
+    def plan_group(
+        self, choices: Mapping[Layer, Choice], moments: Moments | None, drifts: Mapping[Layer, Drift] | None = None
+    ) -> dict[Layer, Plan]:
+        sharing: dict[Hashable, list[Layer]] = defaultdict(list)
+        for layer in choices:
+            sharing[layer.weight_key].append(layer)
+        inputs = self._inputs(choices, [layers[0] for layers in sharing.values()], moments) if moments else _Inputs()
+        plans: dict[Layer, Plan] = {}
+        for layers in sharing.values():
+            drift = drifts.get(layers[0]) if drifts and not layers[1:] else None
+            plans |= self._plan_weight(layers, choices[layers[0]], inputs, drift)
+        return plans
+
     def _merged_moments(self, group: Sequence[Layer]) -> Moments | None:
-        keys = [key for key in dict.fromkeys(map(self._moment_key, group)) if key]
-        if not keys:
+        keys = dict.fromkeys(self.probes.moment_keys.get(layer) for layer in group)
+        parts = [self.statistics.moments[key] for key in keys if key in self.statistics.moments]
+        if not parts or not self.settings.scheme.learns_from_data:
             return None
-        merged = replace(self._statistics.moments[keys[0]])
-        for key in keys[1:]:
-            merged.add(self._statistics.moments[key])
-        merged.settle()
+        merged = parts[0].copy() if parts[1:] else parts[0]
+        for part in parts[1:]:
+            merged.add(part, self.workspace)
+        merged.settle(self.workspace)
         return merged
 
-    def _plan_group(self, group: Sequence[Layer]) -> dict[int, Plan]:
-        moments, mode = self._merged_moments(group), self._mode(group[0])
-        sharing: dict[Hashable, list[Layer]] = defaultdict(list)
-        for layer in group:
-            sharing[layer.weight_key].append(layer)
-        # A correction is worth a new Add only where the layer needs one anyway.
-        corrected = mode is Mode.STATIC or all(layer.bias or layer.kind is Kind.CONV for layer in group)
-        smoothing = feedback = None
-        if moments and mode is Mode.STATIC and group[0].kind is Kind.PRODUCT:
-            smoothing, feedback = self._smooth([layers[0] for layers in sharing.values()], moments)
-        elif moments:
-            feedback = Feedback.of(moments, moments.variance + (0 if corrected else moments.mean**2), centred=corrected)
-        plans: dict[int, Plan] = {}
-        for layers in sharing.values():
-            plans |= self._plan_weight(layers, moments, feedback, smoothing, corrected)
-        return plans
-
-    def _smooth(self, layers: Sequence[Layer], moments: Moments) -> tuple[Smoothing, Feedback | None]:
-        if self._precision(layers[0]).grid is Fp8Grid:
-            return centre_for_fp8(moments), Feedback.of(moments, moments.variance, centred=True)
-        limits = None
-        if self.settings.ranges != "error":
-            histograms = [self._statistics.histograms[self._probes.histogram_keys[layer.x]] for layer in layers]
-            lows, highs = zip(
-                *(choose_range(h, self.settings.ranges, symmetric=False) for h in histograms), strict=True
-            )
-            limits = min(lows), max(highs)
-        extent = Extent(moments, limits)
+    def _inputs(self, choices: Mapping[Layer, Choice], distinct: Sequence[Layer], moments: Moments) -> _Inputs:
+        first = distinct[0]
+        precision = choices[first].precision
+        if precision.mode is not Mode.STATIC:
+            # A correction is worth a new Add only where the layer needs one anyway.
+            corrected = all(layer.bias or layer.kind is Kind.CONV for layer in choices)
+            return _Inputs(moments, corrected, Feedback.of(moments, centred=corrected, on=self.workspace))
+        if first.kind is Kind.CONV:
+            scales = self.activations[first.x].channel_scales
+            taps = first.weight.size // (first.weight.shape[0] * first.weight.shape[1])
+            factor = None if scales is None else np.tile(1 / scales.reshape(first.groups, -1), taps)
+            feedback = Feedback.of(moments, centred=True, steps=factor, on=self.workspace)
+            return _Inputs(moments, True, feedback, factor=factor)
+        if not issubclass(precision.grid, Int8Grid):
+            smoothing = centre_for_fp8(moments)
+            return _Inputs(moments, True, Feedback.of(moments, centred=True, on=self.workspace), smoothing)
+        extent = Extent(moments, self._limits(distinct))
         # The order must be fixed before the factors are known, so it assumes a typical exponent.
-        feedback = Feedback.of(moments, moments.variance / extent.half**1.5, centred=True)
+        feedback = Feedback.of(moments, centred=True, steps=extent.half**-0.75, on=self.workspace)
         exposure = (feedback.residual if feedback else moments.variance)[0]
-        weight = np.concatenate([layer.matrices() for layer in layers], 2) if layers[1:] else layers[0].matrices()
-        smoothing = smooth_for_int8(weight, extent, exposure, self.settings.target.product_grid)
-        if feedback and smoothing.factor is not None:
-            feedback.rescale(smoothing.factor)
-        return smoothing, feedback
+        weight = np.concatenate([layer.matrices() for layer in distinct], 2) if distinct[1:] else first.matrices()
+        smoothing = smooth_for_int8(weight, extent, exposure, precision.grid)
+        return _Inputs(moments, True, feedback, smoothing, None if smoothing.factor is None else smoothing.factor[None])
+
+    def _limits(self, layers: Sequence[Layer]) -> tuple[float, float] | None:
+        if self.settings.ranges == "error":
+            return None
+        histograms = filter(None, (self.statistics.histogram(self.probes.keys[layer.x]) for layer in layers))
+        ranges = [choose_range(histogram, self.settings.ranges, symmetric=False) for histogram in histograms]
+        return min(low for low, _ in ranges), max(high for _, high in ranges)
 
     def _plan_weight(
-        self,
-        layers: Sequence[Layer],
-        moments: Moments | None,
-        feedback: Feedback | None,
-        smoothing: Smoothing | None,
-        corrected: bool,
-    ) -> dict[int, Plan]:
+        self, layers: Sequence[Layer], choice: Choice, inputs: _Inputs, drift: Drift | None
+    ) -> dict[Layer, Plan]:
         """Plans for layers that have one weight."""
-        weight, mode = layers[0].matrices(), self._mode(layers[0])
-        mean = moments.mean if moments and corrected else None
-        factor, offset = smoothing.factor if smoothing else None, np.zeros((), FLOAT32)
+        weight, smoothing = layers[0].matrices(), inputs.smoothing
+        mean = inputs.moments.mean if inputs.moments and inputs.corrected else None
+        offset = np.zeros((), FLOAT32)
+        if drift and inputs.feedback:
+            change = _DRIFT_SHARE * inputs.feedback.solve(drift.products(mean))
+            weight = weight + change
+            if mean is not None:
+                offset = (_DRIFT_SHARE * drift.mean - mean[0] @ change[0]).astype(FLOAT32)
         if smoothing and smoothing.centre is not None:
-            mean, offset = mean - smoothing.centre, smoothing.centre @ weight[0]
-        if mean is not None and factor is not None:
-            mean = mean * factor
+            mean = mean - smoothing.centre
+            offset = smoothing.centre @ weight[0]
+        if mean is not None and inputs.factor is not None:
+            mean = mean * inputs.factor
         biases = [offset if (bias := layer.bias_values()) is None else bias + offset for layer in layers]
-        fit = self._grid_fitter(layers, weight, biases, feedback, smoothing)
-        rounded = round_weight(weight, fit, feedback=feedback, mean=mean, factor=factor)
+        demands = Demands(scale_type=self._scale_type(layers[0], weight) if choice.precision.grid.block else FLOAT32)
+        if choice.precision.mode is Mode.STATIC and issubclass(choice.precision.grid, Int8Grid):
+            demands = Demands(least_scale=self._least_scale(layers, biases, weight, smoothing))
+        common = {"feedback": inputs.feedback, "mean": mean, "factor": inputs.factor, "on": self.workspace}
+        parts = [(weight[..., columns], grid) for columns, grid in _pieces(choice, weight.shape[2])]
+        pieces = tuple(round_weight(part, grid, demands, **common) for part, grid in parts)  # type: ignore[arg-type]
 
-        columns = measured_outputs(weight)
-        sample = np.ascontiguousarray(weight[..., columns])
-        signal = output_power(sample, moments)
-        noise = output_power(sample - rounded.sample(columns) * (1 if factor is None else factor[:, None]), moments)
-        if smoothing:
-            noise += float(smoothing.noise @ np.square(sample[0]).sum(1))
+        powers = [self._powers(part, rounded, inputs) for (part, _), rounded in zip(parts, pieces, strict=True)]
+        signal, weight_noise, input_noise = np.concatenate(powers, 1)
+        noise = weight_noise.sum() + input_noise.sum()
+        mean_error = np.concatenate([rounded.mean_error for rounded in pieces])
         plans = {}
         for layer, bias in zip(layers, biases, strict=True):
-            sqnr_db = decibels(signal, noise + signal * self._input_noise(layer))
-            total = bias + rounded.mean_error
-            plans[layer.index] = Plan(mode, rounded, sqnr_db, total if layer.bias or total.any() else None, smoothing)
+            total = bias + mean_error
+            importance = self._importance(layer, signal)
+            reads_integers = layer.kind is Kind.CONV and choice.precision.mode is Mode.STATIC
+            from_input = self.activations[layer.x].relative_noise if reads_integers else 0
+            plans[layer] = Plan(
+                precision=choice.precision,
+                pieces=pieces,
+                sqnr_db=decibels(signal.sum(), noise + from_input * signal.sum()),
+                weight_loss=float(importance @ weight_noise),
+                input_loss=float(importance @ input_noise),
+                bias=total if layer.bias or total.any() else None,
+                smoothing=smoothing,
+            )
         return plans
 
-    def _input_affine(self, layer: Layer) -> Affine | None:
-        static = layer.kind is Kind.CONV and self._mode(layer) is Mode.STATIC
-        return self.affine(self._probes.histogram_keys[layer.x]) if static else None
+    def _powers(self, weight: Array, rounded: Rounded, inputs: _Inputs) -> Array:
+        """For each output: its variance, the weight's error and the input's. Most are copied from a neighbour."""
+        columns = measured_outputs(weight)
+        sample = np.ascontiguousarray(weight[..., columns])
+        error = sample - rounded.sample(columns) * (1 if inputs.factor is None else inputs.factor[..., None])
+        signal, noise = (output_power(each, inputs.moments, self.workspace) for each in (sample, error))
+        from_input = inputs.smoothing.noise @ np.square(sample) if inputs.smoothing else np.zeros_like(noise)
+        powers = np.stack([signal, noise, from_input]).repeat(columns.step, 2)
+        return powers[..., : weight.shape[2]].reshape(3, -1)
 
-    def _input_noise(self, layer: Layer) -> float:
-        if not (affine := self._input_affine(layer)):
-            return 0.0
-        return relative_noise(self._statistics.histograms[self._probes.histogram_keys[layer.x]], affine)
+    def _importance(self, layer: Layer, signal: Array) -> Array:
+        """Where no gradient tells more, a layer's relative error is taken to be the model's."""
+        if layer in self.influence.outputs:
+            return self.influence.outputs[layer]
+        return np.full_like(signal, self.influence.gain.get(layer, 1.0) / max(float(signal.sum()), 1e-30))
 
-    def _grid_fitter(
-        self,
-        layers: Sequence[Layer],
-        weight: Array,
-        biases: Sequence[Array],
-        feedback: Feedback | None,
-        smoothing: Smoothing | None,
-    ) -> Callable[[Array, slice], Grid]:
-        first, mode = layers[0], self._mode(layers[0])
-        kind = self._precision(first).grid
-        if kind is Fp8Grid:
-            grid = Fp8Grid.fit(float(max(weight.max(), -weight.min())))
-            return lambda part, columns: grid
-        if kind is Int4Grid:
-            importance = feedback.residual / feedback.residual.max() if feedback else np.ones(weight.shape[:2])
-            return lambda part, columns: Int4Grid.fit(part, importance, first.weight.dtype)
+    def _scale_type(self, layer: Layer, weight: Array) -> DType:
+        if layer.dtype != FLOAT32 or self.settings.target.block_scales is BlockScales.FLOAT32:
+            return layer.dtype
+        peaks = Int8Grid.peaks(weight)
+        fits = (peaks == 0) | ((peaks > _FLOAT16_PEAKS[0]) & (peaks < _FLOAT16_PEAKS[1]))
+        return FLOAT16 if fits.all() else FLOAT32
+
+    def _least_scale(
+        self, layers: Sequence[Layer], biases: Sequence[Array], weight: Array, smoothing: Smoothing | None
+    ) -> Array:
+        """The bias must fit the int32 sum, even where the weights are almost zero."""
         least = np.zeros((len(weight), weight.shape[2]))
-        if mode is Mode.STATIC:  # the bias must fit the int32 sum, even where the weights are almost zero
-            for layer, bias in zip(layers, biases, strict=True):
-                source = smoothing or self._input_affine(layer)
-                assert source is not None
-                needed = np.abs(bias).astype(np.float64) / (float(source.scale) * _LARGEST_BIAS)
-                least = np.maximum(least, needed.reshape(len(weight), -1) if needed.ndim else needed)
-        assert issubclass(kind, Int8Grid)
-        return lambda part, columns: kind.fit(part, least[:, columns])
+        for layer, bias in zip(layers, biases, strict=True):
+            input_scale = smoothing.scale if smoothing else self.activations[layer.x].affine.scale
+            needed = np.abs(bias).astype(np.float64) / (float(input_scale) * _LARGEST_BIAS)
+            least = np.maximum(least, needed.reshape(len(weight), -1) if needed.ndim else needed)
+        return least
 
 
-def _own_table(table: Layer) -> Plan:
-    """Each row has its own scale, and the columns are evened out first."""
-    weight = table.matrices()
-    sample = weight[0, :, :: -(-weight.shape[2] // _SAMPLED_ROWS)]
-    shares = np.abs(sample) / np.maximum(np.abs(sample).max(0), 1e-30)
-    spread = np.sqrt(np.square(shares).mean(1))
-    factor = np.maximum(spread / max(spread.max(), 1e-30), 1 / 16).astype(FLOAT32)
-    plans = []
-    for candidate in (None, np.sqrt(factor), factor):
-        rounded = round_weight(sample[None], lambda part, columns: Int8Grid.fit(part), factor=candidate)
-        plans.append(_table_plan(sample[None], rounded, candidate))
-    best = max(plans, key=lambda plan: plan.sqnr_db - 0.5 * (plan.factor is not None))  # a factor costs a node
-    return replace(best, weight=round_weight(weight, lambda part, columns: Int8Grid.fit(part), factor=best.factor))
+def spilled(plans: Mapping[Layer, Plan], spill: Spill) -> dict[Layer, Plan]:
+    """The same plans, with large codes in a file."""
+    pieces = dict.fromkeys(rounded for plan in plans.values() for rounded in plan.pieces)
+    held = {rounded: replace(rounded, codes=spill.hold(rounded.codes)) for rounded in pieces}
+    return {layer: replace(plan, pieces=tuple(held[each] for each in plan.pieces)) for layer, plan in plans.items()}
 
 
-def _shared_table(table: Layer, product: Plan) -> Plan | None:
-    if product.weight.format != "int8":
-        return None
-    return _table_plan(table.matrices(), product.weight, product.smoothing.factor if product.smoothing else None)
+def _is_plain_product(layer: Layer) -> bool:
+    return layer.kind is Kind.PRODUCT and layer.node.attrs.get("alpha", 1.0) == 1
 
 
-def _table_plan(weight: Array, rounded: Rounded, factor: Array | None) -> Plan:
-    rows = slice(None, None, -(-weight.shape[2] // _SAMPLED_ROWS))
-    error = weight[..., rows] - rounded.sample(rows) * (1 if factor is None else factor[:, None])
-    sqnr_db = decibels(output_power(weight[..., rows], None), output_power(error, None))
-    return Plan(Mode.WEIGHT_ONLY, rounded, sqnr_db, factor=factor)
+def _pieces(choice: Choice, outputs: int) -> Iterator[tuple[slice, type[Grid]]]:
+    start = 0
+    for wide in choice.wide_outputs:
+        if start < wide.start:
+            yield slice(start, wide.start), choice.precision.grid
+        yield slice(wide.start, wide.stop), Int8Grid
+        start = wide.stop
+    if start < outputs:
+        yield slice(start, outputs), choice.precision.grid

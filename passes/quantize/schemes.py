@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
-from onnx_opt.passes.quantize.formats.grids import BLOCK, Fp8Grid, Grid, Int4Grid, Int8Grid
+from onnx_opt.passes.quantize.formats.grids import Fp8Grid, Grid, Int8Grid
 from onnx_opt.passes.quantize.layers import Kind, Layer
 from onnx_opt.passes.quantize.targets import Target
 from onnx_opt.rewriter.errors import InputError
@@ -38,6 +38,8 @@ class Scheme:
     needs_data = False
     """Activations get fixed ranges, which only data can give."""
     learns_from_data = True
+    rounds_in_order = False
+    """Each layer is rounded on the inputs that the quantized layers before it produce, given the feeds."""
 
     def precision(self, layer: Layer, target: Target) -> Precision:
         raise NotImplementedError
@@ -73,12 +75,14 @@ class DynamicInt8(Scheme):
 class Int4(Scheme):
     name = "int4"
     opset = 21  # for four-bit types and blocks
+    rounds_in_order = True
 
     def precision(self, layer: Layer, target: Target) -> Precision:
         # A tied weight is a model's output head, its most sensitive layer, and at eight bits the table can share it.
-        if layer.kind is not Kind.PRODUCT or layer.is_tied or layer.weight.shape[layer.transposed] % BLOCK:
+        if layer.kind is not Kind.PRODUCT or layer.is_tied:
             return INT8_WEIGHTS
-        return Precision(Int4Grid, Mode.WEIGHT_ONLY)
+        whole_blocks = layer.weight.shape[layer.transposed] % target.block_grid.block == 0
+        return Precision(target.block_grid, Mode.WEIGHT_ONLY) if whole_blocks else INT8_WEIGHTS
 
 
 class Fp8(Scheme):

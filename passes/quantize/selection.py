@@ -1,4 +1,4 @@
-"""Decides which layers are quantized."""
+"""Decides which layers are quantized, and says why the others are not."""
 
 from __future__ import annotations
 
@@ -8,26 +8,41 @@ import numpy as np
 
 from onnx_opt.passes.quantize.layers import Kind, Layer
 from onnx_opt.passes.quantize.names import Names
-from onnx_opt.passes.quantize.settings import Settings
+from onnx_opt.passes.quantize.targets import Target
 
 # Below these shares of the model's weights, quantizing costs accuracy and saves nothing.
-_LEAST_SHARE = {Kind.PRODUCT: 1e-4, Kind.TABLE: 1e-3}
+_LEAST_SHARE = {Kind.PRODUCT: 1e-4, Kind.TABLE: 1e-3, Kind.OTHER: 1e-3}
+# Smaller constants of other kinds are mostly coordinates and coefficients.
+_FEWEST_OTHER_WEIGHTS = 1024
 
 
-def select(
-    layers: Sequence[Layer], settings: Settings, names: Names, include: Sequence[str], exclude: Sequence[str]
-) -> list[Layer]:
-    """The layers to quantize: those in `include`, or else all that are worth it, less those in `exclude`."""
+def left_float(
+    layers: Sequence[Layer], target: Target, names: Names, include: Sequence[str], exclude: Sequence[str]
+) -> dict[Layer, str]:
+    """Each layer that is not to be quantized, with the reason."""
     total = sum(weight.size for weight in {layer.weight for layer in layers})
-    chosen = names.matching(layers, include) or {layer for layer in layers if _is_worth_it(layer, settings, total)}
-    chosen -= names.matching(layers, exclude)
-    if not include:
-        kept = {layer.weight for layer in layers if layer not in chosen}
-        chosen = {layer for layer in chosen if layer.kind is not Kind.TABLE or layer.weight not in kept}
-    return [layer for layer in layers if layer in chosen and np.isfinite(layer.weight.values).all()]
+    included, excluded = names.matching(layers, include), names.matching(layers, exclude)
+    reasons = {}
+    for layer in layers:
+        if layer in excluded:
+            reasons[layer] = "it is excluded"
+        elif include and layer not in included:
+            reasons[layer] = "it is not included"
+        elif not include and (reason := _why_not_worth_it(layer, target, total)):
+            reasons[layer] = reason
+        elif not np.isfinite(layer.weight.values).all():
+            reasons[layer] = "its weight is not finite"
+    kept = {layer.weight for layer in reasons}
+    for layer in layers:
+        if not include and layer.kind is Kind.TABLE and layer.weight in kept:
+            reasons.setdefault(layer, "a float layer reads the same weight")
+    return reasons
 
 
-def _is_worth_it(layer: Layer, settings: Settings, total: int) -> bool:
-    if layer.kind is Kind.CONV:
-        return layer.weight.shape[1] >= settings.target.fewest_channels
-    return layer.weight.size >= _LEAST_SHARE.get(layer.kind, 0) * total
+def _why_not_worth_it(layer: Layer, target: Target, total: int) -> str | None:
+    if layer.kind is Kind.CONV and layer.weight.shape[1] < target.fewest_channels:
+        return "it has too few input channels for the target's integer kernels"
+    small = layer.kind is Kind.OTHER and layer.weight.size < _FEWEST_OTHER_WEIGHTS
+    if small or layer.weight.size < _LEAST_SHARE.get(layer.kind, 0) * total:
+        return "it is too small to gain"
+    return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnx_opt.passes.quantize.calibration.statistics import Histogram
+from onnx_opt.passes.quantize.calibration.histograms import Histogram
 from onnx_opt.passes.quantize.formats.affine import Affine
 from onnx_opt.rewriter.ir.dtypes import Array
 
@@ -31,14 +31,13 @@ def choose_range(histogram: Histogram, method: str, *, symmetric: bool) -> tuple
     return clipped if any(clipped) else (low, high)
 
 
-def relative_noise(histogram: Histogram, affine: Affine) -> float:
-    """The power of the quantization error, over the tensor's variance."""
+def squared_error(histogram: Histogram, affine: Affine) -> float:
+    """The squares of the errors of quantizing, summed over the histogram's counts."""
     values, counts = histogram.points()
     limits = np.iinfo(affine.zero_point.dtype.name)
     low, high = (np.array([limit - affine.zero_point.item()]) * affine.scale for limit in (limits.min, limits.max))
     rounding, clipping = _errors(values, counts, low, high, np.array([affine.scale]))
-    variance = counts @ (values - np.average(values, weights=counts)) ** 2
-    return float((rounding + clipping)[0] / variance) if variance else 0.0
+    return float((rounding + clipping)[0])
 
 
 def _errors(values: Array, counts: Array, lows: Array, highs: Array, steps: Array) -> tuple[Array, Array]:

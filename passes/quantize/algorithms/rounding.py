@@ -6,116 +6,69 @@ This is GPTQ (Frantar et al., 2022) in its LDL form (Chee et al., 2023), which n
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
+from onnx_opt.passes.quantize.algorithms.feedback import Feedback
 from onnx_opt.passes.quantize.calibration.statistics import Moments
-from onnx_opt.passes.quantize.formats.grids import UINT4, Grid, Int4Grid
-from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array
+from onnx_opt.passes.quantize.formats.grids import INT4, UINT4, Demands, Grid
+from onnx_opt.passes.quantize.formats.rounded import Rounded
+from onnx_opt.passes.quantize.workspace import HOST, Workspace
+from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT8, Array, DType
+from onnx_opt.rewriter.ops.registry import Value
 
 _BATCH = 64
-_CHUNK_ELEMENTS, _PLAIN_CHUNK_ELEMENTS = 1 << 22, 1 << 18
-# Correlations are trusted less the fewer rows there were for each input.
-_DAMPING, _DAMPING_WHEN_SCARCE = 0.01, 0.3
+# How many weights are rounded together. A GPU pays for each row's launches, so it takes the most.
+_PLAIN_CHUNK = 1 << 18
+_HOST_CHUNK = 1 << 22
+_DEVICE_CHUNK = 1 << 27
 _MEASURED_OUTPUTS = 128
-
-
-@dataclass(frozen=True)
-class Feedback:
-    """The factors of the inputs' covariance L D Lᵀ, with the inputs in `order`."""
-
-    order: Array
-    lower: Array
-    """L, with a unit diagonal."""
-    residual: Array
-    """D, in the inputs' own order: how much of each input's rounding error nothing can make up for."""
-
-    @staticmethod
-    def of(moments: Moments, strength: Array, *, centred: bool) -> Feedback | None:
-        """`centred` says that the bias takes up the mean error. None if there is no covariance."""
-        if moments.scatter is None:
-            return None
-        order = np.argsort(strength.mean(0), kind="stable")
-        matrix = moments.scatter.take(order, 1).take(order, 2).astype(np.float64)
-        variance = moments.squares[:, order]
-        # Inputs that stayed still during calibration may move later, so their weights must not drift.
-        floor = np.maximum(np.median(variance, axis=1, keepdims=True), 1e-6 * variance.mean(1, keepdims=True))
-        if not centred:
-            mean = moments.mean[:, order] * np.sqrt(moments.count)
-            matrix += mean[:, :, None] * mean[:, None]
-            floor += 1e-6 * (mean**2).mean(1, keepdims=True)
-        diagonal = np.arange(len(order))
-        damping = _DAMPING + _DAMPING_WHEN_SCARCE * len(order) / moments.count
-        matrix[:, diagonal, diagonal] += damping * (variance + floor) + 1e-30
-        try:
-            lower = np.linalg.cholesky(matrix)
-        except np.linalg.LinAlgError:
-            return None
-        pivots = lower[:, diagonal, diagonal]
-        lower /= pivots[:, None]
-        return Feedback(order, lower.astype(FLOAT32), pivots[:, np.argsort(order)] ** 2 / moments.count)
-
-    def rescale(self, factor: Array) -> None:
-        """Describe the inputs times `factor` instead."""
-        ordered = factor[self.order].astype(FLOAT32)
-        self.lower[...] *= ordered[:, None]
-        self.lower[...] /= ordered
-
-
-@dataclass(frozen=True, eq=False)
-class Rounded:
-    """A quantized weight, as [groups, inputs, outputs]."""
-
-    format: str
-    codes: Array
-    scale: Array
-    zero_point: Array | None
-    mean_error: Array
-    """What each output loses on average, which its bias makes up for."""
-
-    def sample(self, columns: slice) -> Array:
-        """Some outputs' weights as real numbers."""
-        levels = self.codes[..., columns].astype(FLOAT32)
-        scale = self.scale if self.scale.size == 1 else self.scale[..., columns]
-        if self.zero_point is not None:
-            block = levels.shape[1] // scale.shape[1]
-            levels, scale = (
-                levels - self.zero_point[..., columns].astype(FLOAT32).repeat(block, 1),
-                scale.repeat(block, 1),
-            )
-        return np.asarray(levels * scale)
 
 
 def round_weight(
     weight: Array,
-    fit: Callable[[Array, slice], Grid],
+    kind: type[Grid],
+    demands: Demands | None = None,
     *,
     feedback: Feedback | None = None,
     mean: Array | None = None,
     factor: Array | None = None,
+    on: Workspace = HOST,
 ) -> Rounded:
-    """Round a few outputs at a time, each set on the grid that `fit` gives for it.
+    """If the inputs get multiplied by `factor`, [groups, inputs], the weight is divided by it.
 
-    If the inputs get multiplied by `factor`, the weight is divided by it; `feedback` and `mean` describe them after.
+    `mean` describes the inputs after that, and `feedback` before.
     """
     groups, inputs, outputs = weight.shape
-    width = max((_CHUNK_ELEMENTS if feedback else _PLAIN_CHUNK_ELEMENTS) // (groups * inputs), 64)
-    grids, codes, mean_error = [], [], np.zeros((groups, outputs), FLOAT32)
+    demands = demands or Demands()
+    if kind.has_one_scale:
+        peaks = np.maximum(weight.max(2), -weight.min(2))
+        demands = replace(demands, peak=float((peaks if factor is None else peaks / factor).max()))
+    if feedback and kind.block:
+        demands = replace(demands, importance=on.put((feedback.residual / feedback.residual.max()).astype(FLOAT32)))
+    chunk = (_HOST_CHUNK if feedback else _PLAIN_CHUNK) if on.is_host else _DEVICE_CHUNK
+    width = max(chunk // (groups * inputs), 64)
+    lower = feedback.lower(factor) if feedback else None
+    codes = np.empty(weight.shape, kind.dtype)
+    mean_error = np.zeros((groups, outputs), FLOAT32)
+    scales, zero_points = [], []
     for start in range(0, outputs, width):
         columns = slice(start, start + width)
-        part = np.ascontiguousarray(weight[..., columns] if factor is None else weight[..., columns] / factor[:, None])
-        grid = fit(part, columns)
-        levels = _compensated(part, grid, feedback) if feedback else grid.round(part / grid.steps())
+        part = weight[..., columns] if factor is None else weight[..., columns] / factor[..., None]
+        part = on.put(np.ascontiguousarray(part, FLOAT32))
+        least = None if demands.least_scale is None else on.put(demands.least_scale[:, columns])
+        grid = kind.fit(part, replace(demands, least_scale=least), on.xp)
+        levels = _compensated(part, grid, feedback.order, lower, on) if feedback else grid.round(part / grid.steps())
         if mean is not None:
-            mean_error[:, columns] = (mean.astype(FLOAT32)[:, None] @ (part - levels * grid.steps()))[:, 0]
-        grids.append(grid)
-        codes.append(grid.codes(levels))
-    scale = grids[0].scale if grids[0].name == "fp8" else np.concatenate([grid.scale for grid in grids], 2)
-    zero_points = [grid.zero_point.astype(np.uint8) for grid in grids if isinstance(grid, Int4Grid)]
-    zero_point = np.concatenate(zero_points, 2).view(UINT4) if zero_points else None
-    return Rounded(grids[0].name, np.concatenate(codes, 2), scale, zero_point, mean_error.ravel())
+            lost = on.put(mean.astype(FLOAT32))[:, None] @ (part - levels * grid.steps())
+            mean_error[:, columns] = on.get(lost)[:, 0]
+        codes[..., columns] = _as_stored(on.get(grid.codes(levels)), kind.dtype)
+        scales.append(on.get(grid.scale).astype(demands.scale_type if kind.block else FLOAT32))
+        if grid.zero_point is not None:
+            zero_points.append(_as_stored(on.get(grid.zero_point), kind.dtype))
+    scale = scales[0] if kind.has_one_scale else np.concatenate(scales, 2)
+    return Rounded(kind, codes, scale, np.concatenate(zero_points, 2) if zero_points else None, mean_error.ravel())
 
 
 def measured_outputs(weight: Array) -> slice:
@@ -123,24 +76,33 @@ def measured_outputs(weight: Array) -> slice:
     return slice(None, None, -(-weight.shape[2] // _MEASURED_OUTPUTS))
 
 
-def output_power(weight: Array, moments: Moments | None) -> float:
-    """The summed variance of the outputs; without data, as if the inputs were white noise."""
+def output_power(weight: Array, moments: Moments | None, on: Workspace = HOST) -> Array:
+    """The variance of each output, as [groups, outputs]; without data, as if the inputs were white noise."""
     if moments is None:
-        return float(np.square(weight, dtype=np.float64).sum())
+        return np.asarray(np.square(weight, dtype=np.float64).sum(1))
     if moments.scatter is None:
-        return float((np.square(weight) * moments.variance[..., None]).sum())
-    return float(((moments.scatter @ weight) * weight).sum(dtype=np.float64) / moments.count)
+        return np.asarray((np.square(weight) * moments.variance[..., None]).sum(1))
+    weight = weight.astype(FLOAT32, copy=False)
+    return np.asarray(np.maximum((on.matmul(moments.scatter, weight) * weight).sum(1, np.float64), 0) / moments.count)
 
 
-def _compensated(weight: Array, grid: Grid, feedback: Feedback) -> Array:
-    order, lower = feedback.order, feedback.lower
-    ordered, levels, errors = weight[:, order], np.zeros_like(weight), np.empty_like(weight)
-    for end in range(len(order), 0, -_BATCH):
+def _as_stored(numbers: Array, dtype: DType) -> Array:
+    if dtype in (INT4, UINT4):  # each takes the low half of a byte; a direct conversion is much slower
+        return np.asarray((numbers.astype(INT8) & 15).view(dtype))
+    return numbers.astype(dtype)
+
+
+def _compensated(weight: Value, grid: Grid, order: Array, lower: Value, on: Workspace) -> Value:
+    ordered = weight[:, on.put(order)]
+    levels = on.xp.zeros_like(weight)
+    errors = on.xp.empty_like(weight)
+    rows = order.tolist()
+    for end in range(len(rows), 0, -_BATCH):
         start = max(end - _BATCH, 0)
         targets = ordered[:, start:end] + lower[:, end:, start:end].swapaxes(1, 2) @ errors[:, end:]
-        within = np.ascontiguousarray(lower[:, start:end, start:end].swapaxes(1, 2))
+        within = on.xp.ascontiguousarray(lower[:, start:end, start:end].swapaxes(1, 2))
         for row in range(end - 1, start - 1, -1):
             local = row - start
             owed = within[:, local : local + 1, local + 1 :] @ errors[:, row + 1 : end]
-            errors[:, row] = ordered[:, row] - grid.round_row(order[row], targets[:, local] + owed[:, 0], levels)
+            errors[:, row] = ordered[:, row] - grid.round_row(rows[row], targets[:, local] + owed[:, 0], levels)
     return levels

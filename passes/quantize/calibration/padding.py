@@ -20,9 +20,14 @@ def padding_masks(feed: Mapping[str, Any]) -> list[Array]:
     return masks
 
 
-def without_padding(values: Array, masks: list[Array]) -> Array:
-    """The rows at real positions, if exactly one mask fits the tensor's leading axes; else the tensor."""
+def real_rows(values: Array, masks: list[Array]) -> Array | None:
+    """Which rows are not padding, if exactly one mask fits the tensor's leading axes."""
     fitting = [mask for mask in masks if values.shape[:-1] in (mask.shape, (mask.size,))]
     if len(fitting) != 1 or fitting[0].all():
-        return values
-    return np.asarray(values[fitting[0].reshape(values.shape[:-1])])
+        return None
+    return fitting[0].reshape(values.shape[:-1])
+
+
+def without_padding(values: Array, masks: list[Array]) -> Array:
+    real = real_rows(values, masks)
+    return values if real is None else np.asarray(values[real])

@@ -2,94 +2,115 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from onnx_opt.passes.quantize.calibration.channels import Channels
+from onnx_opt.passes.quantize.calibration.histograms import Histogram
 from onnx_opt.passes.quantize.calibration.padding import padding_masks, without_padding
-from onnx_opt.passes.quantize.calibration.statistics import Histogram, Moments, Statistics
+from onnx_opt.passes.quantize.calibration.statistics import Moments, Statistics
 from onnx_opt.passes.quantize.layers import Kind, Layer
+from onnx_opt.passes.quantize.steps import Step
 from onnx_opt.rewriter import Tensor
 from onnx_opt.rewriter.errors import InputError
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array
 
 _ROWS_PER_FEED = 4096
 _PATCHES_PER_IMAGE = 256
-_FINGERPRINTED_VALUES = 4096
 
 
 class Probes:
-    """Gives each watched tensor a key. Keys come from layers' positions, so they hold for any scheme and target."""
+    """Gives each watched tensor a key. Keys come from layers' indices, so they hold for any scheme and target."""
 
-    def __init__(self, layers: Sequence[Layer]) -> None:
-        self.histogram_keys: dict[Tensor, str] = {}
+    def __init__(self, layers: Sequence[Layer], steps: Sequence[Step]) -> None:
+        self.keys: dict[Tensor, str] = {}
         self.moment_keys: dict[Layer, str] = {}
         self._readers: dict[Tensor, dict[str, Layer]] = defaultdict(dict)
+        self._feature_maps = {tensor for step in steps for tensor in (*step.inputs, *step.outputs)}
+        self._stems: Counter[str] = Counter()
+        results = {step.layer: step.outputs[0] for step in steps if step.layer}
         views: dict[tuple[Tensor, str], str] = {}
         for layer in layers:
             if layer.kind in (Kind.PRODUCT, Kind.CONV):
-                self.histogram_keys.setdefault(layer.x, f"{layer.index}.input")
+                self.keys.setdefault(layer.x, f"{layer.index}.input")
                 key = self.moment_keys[layer] = views.setdefault((layer.x, _view(layer)), str(layer.index))
                 self._readers[layer.x].setdefault(key, layer)
-            if layer.kind is Kind.CONV:
-                self.histogram_keys.setdefault(activated_output(layer), f"{layer.index}.output")
+            if layer in results:
+                self.keys.setdefault(results[layer], f"{layer.index}.output")
+        for step in steps:  # other tensors are named after the way that leads to them
+            source = next(self.keys[tensor] for tensor in step.inputs if tensor in self.keys)
+            for position, tensor in enumerate((*step.inputs, *step.outputs)):
+                self._name(tensor, f"{source.partition('.')[0]}.{step.role.name.lower()}{position}")
 
-    def summarize(self, tensor: Tensor, value: Array, masks: list[Array], rng: np.random.Generator) -> Statistics:
-        """One value of a watched tensor."""
+    def restrict(self, layers: Collection[Layer]) -> None:
+        """Watch only the inputs of these layers."""
+        self.keys = {layer.x: self.keys[layer.x] for layer in layers}
+
+    def summarize(self, tensor: Tensor, value: Array, masks: list[Array], seed: int) -> tuple[Statistics, bool]:
+        """Of one value of a watched tensor; and whether rows with NaN had to be left out."""
         statistics, readers = Statistics(), self._readers.get(tensor, {})
+        rng = np.random.default_rng(seed)  # afresh, so that the order of tensors does not matter
+        value = value.astype(FLOAT32, copy=False)
+        had_nan = False
+        if tensor not in self._feature_maps and not any(layer.reads_columns for layer in readers.values()):
+            value = without_padding(value, masks)
+            spoilt = np.isnan(value).any(-1)
+            if had_nan := bool(spoilt.any()):
+                value = value[~spoilt]
         if not value.size:
-            return statistics
-        value = real = value.astype(FLOAT32, copy=False)
-        if readers and all(layer.kind is Kind.PRODUCT and not _reads_columns(layer) for layer in readers.values()):
-            real = without_padding(value, masks)
-        histogram = statistics.histograms[self.histogram_keys[tensor]] = Histogram.of(real)
-        if not np.isfinite([histogram.low, histogram.high]).all():
-            raise InputError(f"it makes the tensor {tensor.name!r} infinite or NaN; correct or remove this feed")
+            return statistics, had_nan
+        if not np.isfinite([value.min(), value.max()]).all():
+            raise not_finite(tensor)
+        if tensor in self._feature_maps:
+            statistics.channels[self.keys[tensor]] = Channels.of(value)
+        else:
+            statistics.histograms[self.keys[tensor]] = Histogram.of(value)
         for key, layer in readers.items():
-            statistics.moments[key] = _moments(layer, real, rng)
-        return statistics
+            statistics.moments[key] = _moments(layer, value, rng)
+        return statistics, had_nan
+
+    def _name(self, tensor: Tensor, stem: str) -> None:
+        if tensor not in self.keys:
+            self._stems[stem] += 1
+            self.keys[tensor] = f"{stem}.{self._stems[stem]}"
 
 
 class Recorder:
-    """Gathers the statistics of one feed. Call it with each tensor's value."""
+    """Gathers the statistics of one feed. Call it with each tensor's value, and then `finish` with the outputs."""
 
     def __init__(self, probes: Probes, feed: Mapping[str, Any], seed: int) -> None:
-        self.statistics = Statistics()
-        self._probes, self._masks, self._seed = probes, padding_masks(feed), seed
+        self._statistics = Statistics()
+        self._probes = probes
+        self._masks = padding_masks(feed)
+        self._seed = seed
+        self._with_nan: list[Tensor] = []
 
     def __call__(self, tensor: Tensor, value: Array) -> None:
-        if tensor in self._probes.histogram_keys:
-            rng = np.random.default_rng(self._seed)  # afresh, so that the order of tensors does not matter
-            self.statistics.add(self._probes.summarize(tensor, value, self._masks, rng))
+        if tensor in self._probes.keys:
+            statistics, had_nan = self._probes.summarize(tensor, value, self._masks, self._seed)
+            self._statistics.add(statistics)
+            if had_nan:
+                self._with_nan.append(tensor)
+
+    def finish(self, outputs: Sequence[Any]) -> Statistics:
+        """Rows with NaN that never reach an output are padding, which an attention mask leaves so."""
+        for y in outputs if self._with_nan else ():
+            if isinstance(y, np.ndarray) and y.dtype.kind in "fV" and np.isnan(without_padding(y, self._masks)).any():
+                raise not_finite(self._with_nan[0])
+        return self._statistics
 
 
-def activated_output(layer: Layer) -> Tensor:
-    """A convolution's result after the Relu or Clip, if any, that an integer kernel applies by saturating."""
-    output = layer.node.outputs[0]
-    user = output.only_user
-    return user.outputs[0] if user and user.is_op("Relu", "Clip") and user.inputs[0] is output else output
-
-
-def fingerprint(layers: Sequence[Layer]) -> str:
-    """Tells whether statistics were gathered for these layers."""
-    digest = hashlib.sha256()
-    for layer in layers:
-        digest.update(repr((layer.kind.value, layer.weight.shape)).encode())
-        digest.update(layer.weight.values.flat[:: -(-layer.weight.size // _FINGERPRINTED_VALUES)].tobytes())
-    return digest.hexdigest()
-
-
-def _reads_columns(layer: Layer) -> bool:
-    return bool(layer.node.attrs.get("transA"))
+def not_finite(tensor: Tensor) -> InputError:
+    return InputError(f"it makes the tensor {tensor.name!r} infinite or NaN; correct or remove this feed")
 
 
 def _view(layer: Layer) -> str:
     """Equal for layers that make the same rows of one tensor."""
     if layer.kind is Kind.PRODUCT:
-        return str(_reads_columns(layer))
+        return str(layer.reads_columns)
     return repr((layer.weight.shape[1:], sorted(layer.node.attrs.items())))
 
 
@@ -97,7 +118,8 @@ def _moments(layer: Layer, x: Array, rng: np.random.Generator) -> Moments:
     if layer.kind is Kind.CONV:
         rows = _patches(layer, x, rng)
         return Moments.of(rows, rows)
-    rows = (x.T if _reads_columns(layer) else x.reshape(-1, x.shape[-1]))[None]
+    rows = layer.rows(x)
+    rows = rows.reshape(1, -1, rows.shape[-1])
     sample = rows[:, _sample(rows.shape[1], _ROWS_PER_FEED, rng)] if rows.shape[1] > _ROWS_PER_FEED else rows
     return Moments.of(rows, sample)
 

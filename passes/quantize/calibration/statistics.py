@@ -3,52 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from onnx_opt.passes.quantize.calibration.channels import Channels
+from onnx_opt.passes.quantize.calibration.histograms import Histogram
+from onnx_opt.passes.quantize.workspace import HOST, Workspace, file_backed
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array
 
-# A bin is a float32's sign, exponent and first six mantissa bits, so no range is needed in advance.
-_DROPPED_BITS = 17
-_COUNTED_VALUES = 1 << 18
 # Rows wait until there are enough of them for an efficient matrix product.
 _WAITING_ROWS = 512
-_WIDEST_COVARIANCE = 16384
-
-
-@dataclass
-class Histogram:
-    """The distribution of a tensor's values, in bins that are at most 1.6% of their value wide."""
-
-    low: float
-    high: float
-    bins: Array
-    counts: Array
-
-    @staticmethod
-    def of(values: Array) -> Histogram:
-        flat = values.ravel(order="K")
-        stride = -(-flat.size // _COUNTED_VALUES)
-        while math.gcd(stride, flat.size) > 1:  # so that the sample visits every channel
-            stride += 1
-        counts = np.bincount(flat[::stride].view(np.uint32) >> _DROPPED_BITS)
-        bins = np.flatnonzero(counts)
-        return Histogram(float(flat.min()), float(flat.max()), bins, counts[bins] * float(stride))
-
-    def add(self, other: Histogram) -> None:
-        counts = np.bincount(np.concatenate([self.bins, other.bins]), np.concatenate([self.counts, other.counts]))
-        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
-        self.bins = np.flatnonzero(counts)
-        self.counts = counts[self.bins]
-
-    def points(self) -> tuple[Array, Array]:
-        """The bins' middles in ascending order, and their counts. Zero stays exactly zero."""
-        starts = self.bins.astype(np.uint32) << _DROPPED_BITS
-        middles = (starts | np.uint32(1 << (_DROPPED_BITS - 1))).view(FLOAT32).astype(np.float64)
-        values = np.where(starts.view(FLOAT32) == 0, 0, middles).clip(self.low, self.high)
-        order = np.argsort(values)
-        return values[order], self.counts[order]
+_WIDEST_COVARIANCE = 32768
+_KEPT_ROWS = 256
+_FEWEST_INPUTS_FOR_KEPT_ROWS = 64
 
 
 @dataclass
@@ -64,6 +32,8 @@ class Moments:
     """The extremes of the two most extreme half feeds, along a last axis; infinite where there is no second."""
     scatter: Array | None = None
     """The sum of the deviations' outer products, less those of `waiting`."""
+    first_rows: Array | None = None
+    """Some of the rows themselves, on which the damping of the covariance is chosen."""
     waiting: list[Array] = field(default_factory=list)
 
     @staticmethod
@@ -76,39 +46,56 @@ class Moments:
         lows = np.sort(np.stack([half.min(1, initial=np.inf) for half in halves], -1))
         highs = -np.sort(np.stack([-half.max(1, initial=-np.inf) for half in halves], -1))
         moments = Moments(sample.shape[1], mean, squares, lows, highs)
-        moments._queue([deviations])
+        if rows.shape[2] >= _FEWEST_INPUTS_FOR_KEPT_ROWS:
+            moments.first_rows = sample[:, :_KEPT_ROWS].copy()
+        if rows.shape[2] <= _WIDEST_COVARIANCE:
+            moments.waiting = [deviations]
         return moments
 
     @property
     def variance(self) -> Array:
         return np.asarray(self.squares / self.count)
 
-    def add(self, other: Moments) -> None:
+    def copy(self) -> Moments:
+        return replace(self, scatter=None if self.scatter is None else file_backed(self.scatter))
+
+    def add(self, other: Moments, on: Workspace = HOST) -> None:
         """Chan's update: merging adds one more row, for the distance between the two means."""
         total, step = self.count + other.count, other.mean - self.mean
         between = step * math.sqrt(self.count * other.count / total)
         self.mean = self.mean + step * (other.count / total)
-        self.count, self.squares = total, self.squares + other.squares + between**2
+        self.count = total
+        self.squares = self.squares + other.squares + between**2
         self.lows = np.sort(np.concatenate([self.lows, other.lows], -1))[..., :2]
         self.highs = -np.sort(-np.concatenate([self.highs, other.highs], -1))[..., :2]
+        if self.first_rows is not None and other.first_rows is not None and self.first_rows.shape[1] < _KEPT_ROWS:
+            missing = _KEPT_ROWS - self.first_rows.shape[1]
+            self.first_rows = np.concatenate([self.first_rows, other.first_rows[:, :missing]], 1)
+        if not (self._has_covariance and other._has_covariance):
+            self.scatter = None
+            self.waiting = []
+            return
         if other.scatter is not None:
-            self.scatter = other.scatter if self.scatter is None else self.scatter + other.scatter
-        self._queue([*other.waiting, between.astype(FLOAT32)[:, None]])
-
-    def settle(self) -> None:
-        """Move the waiting rows into `scatter`. No array is changed in place, so copies can share them."""
-        if self.waiting:
-            rows = np.concatenate(self.waiting, 1)
-            scatter = rows.swapaxes(1, 2) @ rows
-            if self.scatter is not None:
-                scatter += self.scatter
-            self.scatter, self.waiting = scatter, []
-
-    def _queue(self, rows: list[Array]) -> None:
-        if self.mean.shape[1] <= _WIDEST_COVARIANCE:
-            self.waiting = [*self.waiting, *rows]
+            self._accumulate(other.scatter)
+        self.waiting = [*self.waiting, *other.waiting, between.astype(FLOAT32)[:, None]]
         if sum(each.shape[1] for each in self.waiting) >= min(_WAITING_ROWS, self.mean.shape[1]):
-            self.settle()
+            self.settle(on)
+
+    def settle(self, on: Workspace = HOST) -> None:
+        """Move the waiting rows into `scatter`."""
+        if self.waiting:
+            self._accumulate(on.gram(np.concatenate(self.waiting, 1)))
+            self.waiting = []
+
+    @property
+    def _has_covariance(self) -> bool:
+        return self.scatter is not None or bool(self.waiting)
+
+    def _accumulate(self, scatter: Array) -> None:
+        if self.scatter is None:
+            self.scatter = file_backed(scatter)
+        else:
+            self.scatter += scatter
 
 
 @dataclass
@@ -116,20 +103,28 @@ class Statistics:
     """Summaries by the keys that `Probes` gives."""
 
     histograms: dict[str, Histogram] = field(default_factory=dict)
+    channels: dict[str, Channels] = field(default_factory=dict)
+    """For feature maps. Files of version 1 have histograms of them instead."""
     moments: dict[str, Moments] = field(default_factory=dict)
 
-    def add(self, other: Statistics) -> None:
+    def histogram(self, key: str) -> Histogram | None:
+        return self.channels[key].histogram() if key in self.channels else self.histograms.get(key)
+
+    def add(self, other: Statistics, on: Workspace = HOST) -> None:
+        """`other` does not change, now or later."""
         for key, histogram in other.histograms.items():
-            if key in self.histograms:
-                self.histograms[key].add(histogram)
-            else:
-                self.histograms[key] = Histogram(**vars(histogram))
+            self.histograms[key] = self.histograms[key].merged(histogram) if key in self.histograms else histogram
+        for key, channels in other.channels.items():
+            self.channels[key] = self.channels[key].merged(channels) if key in self.channels else channels
+        for key in self.channels.keys() & self.histograms.keys():  # a file of version 1 was merged with a later one
+            channels = self.channels.pop(key)
+            self.histograms[key] = self.histograms[key].merged(channels.histogram().scaled_to(channels.counts.sum()))
         for key, moments in other.moments.items():
             if key in self.moments:
-                self.moments[key].add(moments)
+                self.moments[key].add(moments, on)
             else:
-                self.moments[key] = Moments(**vars(moments))
+                self.moments[key] = moments.copy()
 
-    def settle(self) -> None:
+    def settle(self, on: Workspace = HOST) -> None:
         for moments in self.moments.values():
-            moments.settle()
+            moments.settle(on)

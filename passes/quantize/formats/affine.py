@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnx_opt.rewriter.ir.dtypes import Array
+
 SMALLEST_SCALE = 1e-12
 
 
@@ -24,3 +26,15 @@ class Affine:
             return Affine(np.float32(max(-low / 127, high / 127, SMALLEST_SCALE)), np.int8(0))
         scale = max((high - low) / 255, SMALLEST_SCALE)
         return Affine(np.float32(scale), np.uint8(round(-low / scale)))
+
+
+@dataclass(frozen=True, eq=False)
+class Activation:
+    """How a tensor between convolutions is stored: each channel divided by its own scale, then all on one grid."""
+
+    affine: Affine
+    channel_scales: Array | None = None
+    loss: float = 0.0
+    """The estimated error that this adds to the model's output."""
+    relative_noise: float = 0.0
+    """The power of its error, over its variance."""

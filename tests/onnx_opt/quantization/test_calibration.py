@@ -1,7 +1,9 @@
+import gc
 import json
 import multiprocessing
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,12 +68,17 @@ def test_a_bad_calibration_file_is_refused(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(OnnxOptError, match="not a saved calibration"):
             Calibration.load(path)
-    np.savez(path, header=np.bytes_(json.dumps({"format": "onnx-opt calibration", "version": 2})))
-    with pytest.raises(OnnxOptError, match="version 2"):
+    np.savez(path, header=np.bytes_(json.dumps({"format": "onnx-opt calibration", "version": 3})))
+    with pytest.raises(OnnxOptError, match="version 3"):
         Calibration.load(path)
 
 
 def test_ten_times_the_feeds_take_no_more_memory():
+    """Python keeps up to 2,000 freed tuples of each size for reuse, and tracemalloc counts them as held.
+
+    A first run fills those lists, and the collector is off because it would empty them. No garbage is collected either.
+    """
+
     def peak(count):
         tracemalloc.start()
         onnx_opt.calibrate(mlp(), (normal_feeds(4, 64, 64, count=1, seed=seed)[0] for seed in range(count)))
@@ -79,8 +86,77 @@ def test_ten_times_the_feeds_take_no_more_memory():
         tracemalloc.stop()
         return size
 
-    peak(1)
-    assert peak(320) < 1.1 * peak(32)
+    gc.disable()
+    try:
+        peak(400)
+        assert peak(320) < 1.03 * peak(32)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(("scheme", "released_db"), [("int8", 28.5), ("int4", 21.4), ("fp8", 28.5)])
+def test_a_file_of_version_1_gives_as_good_a_model(scheme, released_db, tmp_path):
+    body = "c = Conv(x, k) r = Relu(c) d = Conv(r, l) f = Flatten(d) y = MatMul(f, w)"
+    model = build(f"(float[N,4,6,6] x) => (float[N,8] y) {{ {body} }}", k=(8, 4, 3, 3), l=(2, 8, 1, 1), w=(32, 8))
+    old = Calibration.load(Path(__file__).with_name("version_1.calibration"))
+    old.save(tmp_path / "again")
+    merged = old.merge(onnx_opt.calibrate(model, normal_feeds(8, 4, 6, 6, seed=5)))
+    assert (old.feeds, merged.feeds) == (7, 14)
+    for calibration in (old, Calibration.load(tmp_path / "again"), merged):
+        quantized = onnx_opt.quantize(model, scheme=scheme, calibration=calibration)
+        assert sqnr(model, quantized, normal_feeds(1024, 4, 6, 6, count=1, seed=9)[0]) > released_db - 0.5
+
+
+def test_a_model_that_differs_outside_its_layers_is_another_model():
+    def normalized(gain):
+        text = "(float[N,L,64] x) => (float[N,L,64] y) { n = LayerNormalization(x, gain) y = MatMul(n, w) }"
+        return build(text, gain=np.full(64, gain, np.float32), w=(64, 64))
+
+    calibration = onnx_opt.calibrate(normalized(1), FEEDS)
+    assert onnx_opt.quantize(onnx_opt.optimize(normalized(1)), calibration=calibration).report.sqnr_db > 33
+    with pytest.raises(OnnxOptError, match="another model"):
+        onnx_opt.quantize(normalized(2), calibration=calibration)
+
+
+def test_a_flipped_bit_is_reported_as_damage(tmp_path):
+    path = tmp_path / "saved"
+    onnx_opt.calibrate(
+        build("(float[N,4] x) => (float[N,4] y) { y = MatMul(x, w) }", w=(4, 4)), normal_feeds(4, 4, count=2)
+    ).save(path)
+    whole, messages = path.read_bytes(), set()
+    for position in range(len(whole) - 150, len(whole)):
+        path.write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
+        try:
+            Calibration.load(path)
+        except OnnxOptError as error:
+            messages.add(str(error))
+    assert messages == {f"{str(path)!r} is damaged or is not a saved calibration; calibrate again"}
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_nan_at_padded_positions_is_left_out(scheme):
+    body = """keys = Transpose<perm=[0,2,1]>(x) scores = MatMul(x, keys) masked = Where(real, scores, lowest)
+              p = Softmax(masked) mixed = MatMul(p, x) h = MatMul(mixed, w) y = Where(real, h, zero)"""
+    constants = {"w": (64, 64), "lowest": np.float32(-np.inf), "zero": np.float32(0)}
+    model = build(f"(float[2,8,64] x, bool[2,8,1] real) => (float[2,8,64] y) {{ {body} }}", **constants)
+    feeds = [feed | {"real": np.arange(8)[:, None] < [[[8]], [[5]]]} for feed in normal_feeds(2, 8, 64)]
+    quantized = onnx_opt.quantize(model, scheme=scheme, calibration=feeds)
+    assert sqnr(model, quantized, feeds[0]) > {"int8": 28, "int4": 18}[scheme]
+
+
+def test_nan_that_reaches_an_output_is_named():
+    model = build("(float[N,64] x) => (float[N,64] y) { r = Sqrt(x) y = MatMul(r, w) }", w=(64, 64))
+    with pytest.raises(OnnxOptError, match="feed 0: it makes the tensor 'r' infinite or NaN"):
+        onnx_opt.calibrate(model, normal_feeds(4, 64))
+
+
+def test_an_input_that_never_varied_is_named_and_still_works():
+    signature = "(float[N,64] x, float[N,64] state) => (float[N,64] y)"
+    model = build(f"{signature} {{ h = MatMul(x, w) k = MatMul(state, v) y = Add(h, k) }}", w=(64, 64), v=(64, 64))
+    feeds = [feed | {"state": np.zeros((16, 64), np.float32)} for feed in normal_feeds(16, 64)]
+    quantized = onnx_opt.quantize(model, calibration=feeds)
+    assert "the input 'state' was always 0 during calibration" in quantized.report.notes[0]
+    assert sqnr(model, quantized, feeds[0] | {"state": feeds[1]["x"]}) > 33
 
 
 @pytest.mark.parametrize(("count", "held_out"), [(1, 0), (2, 1), (4, 1), (12, 2), (100, 4)])

@@ -11,13 +11,9 @@ import pytest
 import onnx_opt
 from onnx_opt import OnnxOptError
 from onnx_opt.quantization.budget import fewest_to_keep
-from tests.quantizing import build, mlp, normal_feeds, residual_cnn, sqnr
+from tests.quantizing import build, mlp, normal_feeds, precisions, residual_cnn, sqnr
 
 FEEDS = normal_feeds(4, 30, 64)
-
-
-def precisions(model):
-    return {layer.name: layer.precision for layer in model.report.layers}
 
 
 def fragile():
@@ -36,7 +32,10 @@ def test_the_report_describes_the_result():
     assert report.sqnr_db == report.output_sqnr_db["y"] == pytest.approx(sqnr(mlp(), quantized, FEEDS[3]), abs=0.1)
     assert (report.quantized_share, report.weight_bytes_before) == (1, 4 * (64 * 96 + 96 + 96 * 32 + 32))
     assert 64 * 96 + 96 * 32 < report.weight_bytes_after < report.weight_bytes_before / 3
-    assert report.sqnr_db < report.layers[0].layer_sqnr_db <= report.layers[1].layer_sqnr_db < report.sqnr_db + 8
+    assert all(layer.layer_sqnr_db == pytest.approx(report.sqnr_db, abs=3) for layer in report.layers)
+    assert (
+        report.sqnr_db < report.layers[0].estimated_sqnr_db <= report.layers[1].estimated_sqnr_db < report.sqnr_db + 8
+    )
     assert onnx_opt.load(quantized).to_proto() == quantized.to_proto()
 
 
@@ -54,9 +53,16 @@ def test_a_model_that_cannot_run_is_quantized_unchecked():
     assert "not checked" in quantized.report.notes[0]
 
 
-def test_a_collapse_is_an_error():
-    with pytest.raises(OnnxOptError, match=r"ruined the output 'y'.*--min-sqnr"):
-        onnx_opt.quantize(fragile(), calibration=FEEDS)
+def test_a_collapse_is_an_error_that_names_the_layer_at_fault():
+    with pytest.raises(OnnxOptError, match=r"ruined the output 'y'.*such as 'fragile'.*--min-sqnr"):
+        onnx_opt.quantize(fragile(), calibration=FEEDS, include=["MatMul"])
+
+
+def test_the_default_widens_what_would_ruin_the_model():
+    quantized = onnx_opt.quantize(fragile(), calibration=FEEDS)
+    assert precisions(quantized) == {"fragile": "float", "first": "int8", "second": "int8"}
+    assert "poor without that" in quantized.report.layers[0].reason
+    assert sqnr(fragile(), quantized, FEEDS[3]) >= 25
 
 
 def test_a_budget_keeps_only_the_sensitive_layer():
@@ -73,7 +79,7 @@ def test_a_budget_that_nothing_meets_is_an_error():
 
 
 def test_layers_that_turn_out_harmless_are_released():
-    assert fewest_to_keep({index: float(index) for index in range(9)}, lambda kept: {1, 5} <= set(kept)) == {1, 5}
+    assert fewest_to_keep(range(9), lambda kept: {1, 5} <= set(kept)) == [1, 5]
 
 
 def test_layers_that_decide_a_length_stay_float():
@@ -149,6 +155,10 @@ def test_merged_layers_answer_to_each_of_their_names():
         ({"exclude": ["MatMull"]}, "did you mean 'MatMul'"),
         ({"exclude": ["*"]}, "every layer is excluded"),
         ({"min_sqnr": float("nan")}, "number of decibels"),
+        ({"max_loss": -1}, "from 0 up"),
+        ({"max_loss": 0.1}, "pass a metric"),
+        ({"metric": "accuracy"}, "pass a function"),
+        ({"metric": lambda model: None}, "return one number"),
         ({"scheme": "int4", "calibration": None, "min_sqnr": 20}, "real feeds"),
     ],
 )
@@ -162,6 +172,18 @@ def test_nothing_to_quantize():
         onnx_opt.quantize(build("(float[2,2] x) => (float[2,2] y) { y = MatMul(x, x) }"), scheme="int4")
     with pytest.raises(OnnxOptError, match="already quantized"):
         onnx_opt.quantize(onnx_opt.quantize(mlp(), calibration=FEEDS), scheme="int4")
+
+
+def test_debugging_metadata_is_dropped_on_request():
+    model = mlp()
+    model.metadata_props.add(key="author", value="someone")
+    model.graph.node[2].metadata_props.add(key="stack_trace", value="x" * 200_000)
+    source = onnx_opt.load(model)
+    kept, stripped = (onnx_opt.quantize(source, calibration=FEEDS, strip_metadata=flag) for flag in (False, True))
+    assert "--strip-metadata" in kept.report.notes[0]
+    assert kept.to_proto().ByteSize() - stripped.to_proto().ByteSize() > 200_000
+    assert (stripped.report.notes, stripped.to_proto().metadata_props) == ((), model.metadata_props)
+    assert source.to_proto().graph.node[2].metadata_props
 
 
 def test_the_command(tmp_path):

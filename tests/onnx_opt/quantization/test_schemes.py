@@ -180,7 +180,8 @@ def test_a_loop_s_carried_value_is_calibrated():
 def test_a_tensor_that_is_always_zero_gets_a_valid_scale(scheme, make):
     model, feed = make(), {"x": np.zeros((1, 3, 8, 64) if make is residual_cnn else (1, 3, 64), np.float32)}
     quantized = onnx_opt.quantize(model, scheme=scheme, calibration=[feed] * 2)
-    scales = [node.inputs[1].values for node in nodes(quantized, "DequantizeLinear")]
+    scales = [node.inputs[1] for node in nodes(quantized, "DequantizeLinear")]
+    scales = [(scale.producer.inputs[0] if scale.producer else scale).values for scale in scales]
     assert all((scale > 0).all() and np.isfinite(scale).all() for scale in scales)
     assert sqnr(model, quantized, feed) > LEAST_DB[scheme] - 2
 

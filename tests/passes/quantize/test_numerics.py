@@ -6,12 +6,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import onnx_opt
-from onnx_opt.passes.quantize.algorithms.ranges import Affine, choose_range
-from onnx_opt.passes.quantize.algorithms.rounding import Feedback, round_weight
+from onnx_opt.passes.quantize.algorithms.feedback import Feedback
+from onnx_opt.passes.quantize.algorithms.ranges import choose_range
+from onnx_opt.passes.quantize.algorithms.rounding import round_weight
+from onnx_opt.passes.quantize.calibration.channels import Channels
+from onnx_opt.passes.quantize.calibration.histograms import Histogram
 from onnx_opt.passes.quantize.calibration.probes import Probes
-from onnx_opt.passes.quantize.calibration.statistics import Histogram, Moments
-from onnx_opt.passes.quantize.formats.grids import Int4Grid, Int8Grid, PairedInt8Grid
+from onnx_opt.passes.quantize.calibration.statistics import Moments
+from onnx_opt.passes.quantize.formats.affine import Affine
+from onnx_opt.passes.quantize.formats.grids import FP8, Fp8Grid, Int4Grid, Int8Grid, PairedInt8Grid, SignedInt4Grid
 from onnx_opt.passes.quantize.layers import find_layers
+from onnx_opt.passes.quantize.steps import find_steps
 from tests.judge import run_onnxruntime
 from tests.quantizing import build
 
@@ -41,7 +46,7 @@ def test_merged_moments_are_those_of_all_rows(sizes):
 def test_merged_histograms_are_that_of_all_values():
     values = np.random.default_rng(0).standard_normal(3000, np.float32) * np.float32([1e-9, 1, 1e9]).repeat(1000)
     merged, whole = Histogram.of(values[:1000]), Histogram.of(values)
-    merged.add(Histogram.of(values[1000:]))
+    merged = merged.merged(Histogram.of(values[1000:]))
     points, counts = merged.points()
     np.testing.assert_array_equal(counts, whole.points()[1])
     np.testing.assert_allclose(points.repeat(counts.astype(int)), np.sort(values), rtol=0.008)
@@ -53,8 +58,10 @@ def test_merged_histograms_are_that_of_all_values():
 def test_patches_times_matrices_is_the_convolution(attributes):
     text = f"(float[2,4,7,6] x) => (float[2,6,?,?] y) {{ y = Conv<group=2, {attributes}>(x, w) }}"
     model, x = build(text, w=(6, 2, 2, 2)), np.random.default_rng(1).normal(1, 1, (2, 4, 7, 6)).astype(np.float32)
-    (layer,) = find_layers(onnx_opt.load(model).graph)
-    (moments,) = Probes([layer]).summarize(layer.x, x, [], np.random.default_rng(0)).moments.values()
+    graph = onnx_opt.load(model).graph
+    (layer,) = find_layers(graph)
+    (moments,) = Probes([layer], find_steps(graph, [layer])).summarize(layer.x, x, [], 0)[0].moments.values()
+    moments.settle()
     (y,), weight = run_onnxruntime(model, {"x": x}), layer.matrices()
     np.testing.assert_allclose((moments.mean[:, None] @ weight).ravel(), y.mean((0, 2, 3)), atol=1e-5)
     np.testing.assert_allclose(
@@ -85,22 +92,15 @@ def test_only_minmax_follows_a_lone_outlier(method, least, most):
     assert least <= choose_range(Histogram.of(values), method, symmetric=False)[1] <= most
 
 
-@pytest.mark.parametrize(
-    "fit",
-    [
-        lambda part, columns: Int8Grid.fit(part),
-        lambda part, columns: PairedInt8Grid.fit(part),
-        lambda part, columns: Int4Grid.fit(part, np.ones(part.shape[:2]), np.dtype("float32")),
-    ],
-)
-def test_compensated_rounding_lowers_the_error_on_new_data(fit):
+@pytest.mark.parametrize("grid", [Int8Grid, PairedInt8Grid, Int4Grid, SignedInt4Grid, Fp8Grid])
+def test_compensated_rounding_lowers_the_error_on_new_data(grid):
     rng = np.random.default_rng(0)
-    mixing = rng.standard_normal((160, 160)) / np.arange(1, 161)[:, None]
-    seen, unseen = (rng.standard_normal((2, 1, 2000, 160)) @ mixing).astype(np.float32)
-    weight, moments = rng.standard_normal((1, 160, 48), np.float32), moments_of(seen)
+    mixing = rng.standard_normal((320, 320)) / np.arange(1, 321)[:, None]
+    seen, unseen = (rng.standard_normal((2, 1, 4000, 320)) @ mixing).astype(np.float32)
+    weight, moments = rng.standard_normal((1, 320, 48), np.float32), moments_of(seen)
     plain, compensated = (
-        np.square(unseen @ (weight - round_weight(weight, fit, feedback=feedback).sample(slice(None)))).sum()
-        for feedback in (None, Feedback.of(moments, moments.variance, centred=True))
+        np.square(unseen @ (weight - round_weight(weight, grid, feedback=feedback).sample(slice(None)))).sum()
+        for feedback in (None, Feedback.of(moments, centred=True))
     )
     assert compensated < plain / 3
 
@@ -108,6 +108,43 @@ def test_compensated_rounding_lowers_the_error_on_new_data(fit):
 def test_the_mean_error_is_what_the_outputs_lose():
     rng = np.random.default_rng(0)
     weight, mean = rng.standard_normal((2, 9, 5), np.float32), rng.standard_normal((2, 9))
-    rounded = round_weight(weight, lambda part, columns: Int8Grid.fit(part), mean=mean)
+    rounded = round_weight(weight, Int8Grid, mean=mean)
     lost = mean[:, None] @ (weight - rounded.sample(slice(None)))
     np.testing.assert_allclose(rounded.mean_error, lost.ravel(), atol=1e-6)
+
+
+def test_fp8_is_rounded_as_the_type_rounds():
+    values = np.random.default_rng(0).standard_normal(20_000, np.float32) * np.geomspace(1e-4, 100, 20_000, dtype="f")
+    values = np.concatenate([values, np.arange(-448, 449, dtype="f") / 16]).clip(-448, 448)
+    np.testing.assert_array_equal(Fp8Grid(np.ones(1)).round(values), values.astype(FP8).astype(np.float32))
+
+
+def test_solving_is_least_squares():
+    rng = np.random.default_rng(0)
+    rows, weight = rng.standard_normal((1, 6000, 300), np.float32), rng.standard_normal((1, 300, 5), np.float32)
+    feedback = Feedback.of(moments_of(rows), centred=False)
+    found = feedback.solve(rows.swapaxes(1, 2) @ (rows @ weight))
+    np.testing.assert_allclose(found * (1 + 2 * feedback.damping), weight, atol=3 * feedback.damping)
+
+
+def test_the_damping_follows_how_well_correlations_carry_over_to_other_rows():
+    rng = np.random.default_rng(0)
+    independent = rng.standard_normal((1, 300, 256), np.float32)
+    correlated = independent[..., :8] @ rng.standard_normal((8, 256), np.float32) + independent / 100
+    by_chance, real = (Feedback.of(moments_of(rows), centred=True).damping for rows in (independent, correlated))
+    assert by_chance >= 3
+    assert real <= 0.03
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(st.lists(st.floats(-12, 12), min_size=2, max_size=4))
+def test_merged_channels_are_those_of_all_images(exponents):
+    rng = np.random.default_rng(0)
+    parts = [(rng.standard_normal((2, 3, 5, 5)) * 10**exponent).astype(np.float32) for exponent in exponents]
+    merged, images = Channels.of(parts[0]), np.concatenate(parts)
+    for part in parts[1:]:
+        merged = merged.merged(Channels.of(part))
+    np.testing.assert_array_equal(merged.counts, Channels.of(images).counts)
+    np.testing.assert_array_equal(merged.peaks[:, 0], -np.sort(-images.max((2, 3)), 0)[:2].T)
+    values, shares = merged.histogram().points()
+    assert shares @ values**2 / 3 == pytest.approx(np.square(images, dtype=np.float64).mean(), rel=0.1)

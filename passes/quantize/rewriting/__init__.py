@@ -1,0 +1,1 @@
+"""Puts plans into a graph, as standard ONNX."""
