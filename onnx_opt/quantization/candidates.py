@@ -15,7 +15,7 @@ from onnx_opt.passes.quantize.algorithms.sweep import Drift, Sweep, can_sweep
 from onnx_opt.passes.quantize.calibration.probes import Probes
 from onnx_opt.passes.quantize.calibration.statistics import Moments, Statistics
 from onnx_opt.passes.quantize.layers import Kind, Layer
-from onnx_opt.passes.quantize.mixing import Estimates, mix_bits
+from onnx_opt.passes.quantize.mixing import SMALL_LOSS, Estimates, mix_bits
 from onnx_opt.passes.quantize.planning import MEMORY_FOR_CODES, Planner, spilled
 from onnx_opt.passes.quantize.plans import Choice, Plan
 from onnx_opt.passes.quantize.rewriting.apply import quantized_copy
@@ -135,7 +135,7 @@ class Candidates:
 
     def _with_corrected_biases(self, plans: Plans) -> Plans:
         model, feeds = self._prepared.model, [(feed.label, feed.arrays) for feed in self._evidence.samples]
-        if not (self._planner.activations and feeds):
+        if not feeds or sum(each.loss for each in self._planner.activations.values()) < SMALL_LOSS:
             return plans
         self._progress("correcting biases")
         quantized, convs = quantized_copy(model, plans, self._planner.activations, self._settings.target)

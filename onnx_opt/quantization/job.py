@@ -79,6 +79,7 @@ class Job:
             plans = self._candidates.plan(self._chosen, seeder, mix=self._may_mix)
             self._search = search = Search(prepared.model, self._candidates, plans, self._judge, self._progress)
             search.keep_shapes()
+            search.doubt_corrections()
             # Made-up feeds can be far from anything that the model is for, so they never condemn it.
             if budget.is_set:
                 search.meet(budget)

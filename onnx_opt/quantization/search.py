@@ -17,6 +17,7 @@ from onnx_opt.rewriter import Model
 from onnx_opt.rewriter.errors import InputError, OnnxOptError
 
 _MEASURED_ALONE = 3
+_CLEARLY_WORSE_DB = 1.0
 # Past this share of the weights, keeping layers float is no longer what was asked for.
 _MOST_FLOAT_WEIGHTS = 0.5
 
@@ -82,6 +83,14 @@ class Search:
             if not plans and not math.isfinite(self._metrics[key]):
                 raise InputError(f"the metric is {value} for the float model; make it return a finite number")
         return self._metrics[key]
+
+    def doubt_corrections(self) -> None:
+        """Correcting one layer's bias moves every later one's input, which a few samples may not foresee."""
+        plain = self._candidates.without(self.plans, ())
+        if plain != self.plans:
+            corrected_db, plain_db = (self.score(plans).worst_sqnr for plans in (self.plans, plain))
+            if corrected_db is not None and plain_db is not None and corrected_db < plain_db - _CLEARLY_WORSE_DB:
+                self.plans = plain
 
     def keep_shapes(self) -> None:
         """A synthesizer's durations may round alike on a few feeds by luck, so those are not even tried."""

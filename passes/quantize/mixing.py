@@ -23,10 +23,11 @@ from onnx_opt.passes.quantize.targets import Target
 from onnx_opt.rewriter import Constant, Tensor
 from onnx_opt.rewriter.ops import definition
 
-# At 32 dB, nothing more is worth paying for.
-_SMALL_LOSS = 10**-3.2
+# From 32 dB on, only what is nearly free is worth having.
+SMALL_LOSS = 10**-3.2
 # A layer is widened if its share of the error is this many times its share of the cost.
 _LEAST_RETURN = 2.0
+_LEAST_RETURN_WHEN_GOOD = 8.0
 _LEAST_SHARE_OF_LOSS = 0.02
 _MOST_WIDE_MULTIPLICATIONS = 0.14
 _MOST_WIDE_WEIGHTS = 0.08
@@ -53,7 +54,7 @@ def mix_bits(choices: Mapping[Layer, Choice], influence: Influence) -> dict[Laye
     wide: dict[Layer, list[range]] = defaultdict(list)
     for layer, outputs, loss in sorted(parts, key=lambda part: -part[2] / _size(part[0], part[1])):
         size = _size(layer, outputs)
-        if size <= budget and loss * total_size > _LEAST_RETURN * size * total_loss and total_loss > _SMALL_LOSS:
+        if size <= budget and loss * total_size > _LEAST_RETURN * size * total_loss and total_loss > SMALL_LOSS:
             budget -= size
             wide[layer].append(outputs)
     mixed = dict(choices)
@@ -147,11 +148,12 @@ class Estimates:
             loss, time = self._outcome(wide)
             allowed = _MOST_WIDE_MULTIPLICATIONS * sum(work.values()) - sum(work[layer] for layer in wide)
             moves = [move for move in self._moves(ranked, wide) if sum(work[layer] for layer in move) <= allowed]
-            best, best_return = None, _LEAST_RETURN
+            best = None
+            best_return = _LEAST_RETURN if loss > SMALL_LOSS else _LEAST_RETURN_WHEN_GOOD
             for move in moves:
                 new_loss, new_time = self._outcome([*wide, *move])
                 saved, added = 1 - new_loss / (loss or math.inf), (new_time - time) / float_time
-                matters = loss > _SMALL_LOSS and saved > _LEAST_SHARE_OF_LOSS
+                matters = saved > _LEAST_SHARE_OF_LOSS
                 # Multiplications in float count as a cost even where they take no longer here: other hardware differs.
                 cost = max(added, sum(work[layer] for layer in move) / sum(work.values()) / 2, 1e-6)
                 gain = math.inf if added < -_LEAST_SHARE_OF_LOSS else saved / cost if matters else 0

@@ -50,8 +50,7 @@ class SelectingDetector:
         selected = [each for each in outputs if each.is_selected and each.nature is not Nature.UNCOMPARED]
         for boxes in sorted(selected, key=lambda each: "box" not in each.name.lower()):
             y = values[boxes.position]
-            is_top_k = bool(boxes.tensor.producer and boxes.tensor.producer.is_op("TopK"))
-            if boxes.nature is Nature.VALUES and y.ndim in (2, 3) and 4 <= y.shape[-1] <= _WIDEST_ROW and not is_top_k:
+            if boxes.nature is Nature.VALUES and _holds_boxes(boxes.name, y):
                 aligned = [each for each in selected if values[each.position].shape[: y.ndim - 1] == y.shape[:-1]]
                 return SelectingDetector(boxes, tuple(aligned))
         return None
@@ -145,6 +144,17 @@ def _match(want: _Detections, got: _Detections) -> Matches:
             pairs.append((row, got.rows[overlaps.argmax()]))
     first, second = np.array(pairs, np.int64).reshape(-1, 2).T
     return Matches(len(want.rows), first, second)
+
+
+def _holds_boxes(name: str, y: Array) -> bool:
+    """By its name or by valid corners, since a classifier's five best scores have such a shape too."""
+    if y.ndim not in (2, 3) or not 4 <= y.shape[-1] <= _WIDEST_ROW:
+        return False
+    rows = y.reshape(-1, y.shape[-1])
+    if any(word in name.lower() for word in ("box", "det")) or not len(rows):
+        return True
+    is_sorted = bool((np.diff(rows) >= 0).all()) and y.ndim == 2 and rows.shape[1] > 4
+    return not is_sorted and any(_are_corners(rows[:, start : start + 4]) for start in range(rows.shape[1] - 3))
 
 
 def _box_column(rows: Array) -> int:

@@ -23,6 +23,7 @@ _NOT_CLASSES = ("embed", "feature", "hidden", "pool", "latent", "state", "box")
 _CLASSES = ("logit", "prob", "class", "label", "score")
 _SHORTEST_WAVEFORM = 4096
 _MOST_PARTS = 8
+_DEEPEST_JOIN = 4
 _MOST_MIXED_COLUMNS = 2048
 # Columns are of another nature than their neighbours if each is this many times larger or smaller than all of those.
 _OTHER_SCALE = 10
@@ -67,7 +68,10 @@ def describe_outputs(graph: Graph, layers: Sequence[Layer], values: Sequence[Any
     vocabularies = {layer.weight.shape[layer.transposed] for layer in layers if layer.kind is Kind.TABLE}
     results = {layer.result for layer in layers if layer.kind in (Kind.PRODUCT, Kind.CONV)}
     is_vocoder = any(layer.kind is Kind.CONV_TRANSPOSE and len(layer.weight.shape) == 3 for layer in layers)
-    selected = downstream_of(graph, filter(_selects, graph.walk()))
+    computed = downstream_of(graph, (layer.node for layer in layers))
+    # A choice among the inputs, such as of a text's last token, is the same in both models.
+    choices = [node for node in filter(_selects, graph.walk()) if node.graph is not graph or computed & {*node.inputs}]
+    selected = downstream_of(graph, choices)
 
     def nature(tensor: Tensor, y: Any) -> Nature:
         if not isinstance(y, np.ndarray):
@@ -141,16 +145,16 @@ def _before_reshapes(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _joined_parts(tensor: Tensor, y: Array) -> tuple[int, tuple[int, ...]] | None:
+def _joined_parts(tensor: Tensor, y: Array, depth: int = 0) -> tuple[int, tuple[int, ...]] | None:
     """From the Concat that made the output, seen through transposes, and through Concats of several such."""
-    node = tensor.producer
+    node = tensor.producer if depth < _DEEPEST_JOIN else None
     if node and node.is_op("Identity", "Cast"):
-        return _joined_parts(node.inputs[0], y)
-    if node and node.is_op("Transpose") and (found := _joined_parts(node.inputs[0], y)):
+        return _joined_parts(node.inputs[0], y, depth + 1)
+    if node and node.is_op("Transpose") and (found := _joined_parts(node.inputs[0], y, depth + 1)):
         return list(node.attrs.get("perm", range(y.ndim)[::-1])).index(found[0]), found[1]
     if not (node and node.is_op("Concat") and all(each.shape for each in node.inputs)):
         return None
-    axis, inner = node.attrs["axis"] % y.ndim, {_joined_parts(each, y) for each in node.inputs}
+    axis, inner = node.attrs["axis"] % y.ndim, {_joined_parts(each, y, depth + 1) for each in node.inputs}
     if len(inner) == 1 and (found := inner.pop()) and found[0] != axis:
         return found
     sizes = [size for each in node.inputs if isinstance(size := each.info.dims[axis], int)]

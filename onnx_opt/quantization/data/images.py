@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -163,18 +163,18 @@ def _photos(
     paths: Sequence[Path], channels: int, steps: Preprocessing, skipped: list[Path]
 ) -> Iterator[tuple[Path, Array]]:
     try:
-        from PIL import Image, ImageOps
+        images, operations = (importlib.import_module(f"PIL.{name}") for name in ("Image", "ImageOps"))
     except ImportError as error:
         raise UnsupportedError("calibrating from photos needs Pillow; run `pip install pillow`") from error
     for path in paths:
         try:
-            with Image.open(path) as stored:
-                image: Any = ImageOps.exif_transpose(stored)
+            with images.open(path) as stored:
+                image = operations.exif_transpose(stored)
                 if image.mode.startswith("I"):  # sixteen bits, which converting would clip
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+                    image = images.fromarray((np.asarray(image) >> 8).astype(np.uint8))
                 image = image.convert("RGBA") if image.mode == "P" else image
                 image = image.convert("RGB" if channels == 3 else "L")
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        except (OSError, ValueError, SyntaxError, images.DecompressionBombError):
             skipped.append(path)
         else:
             yield path, steps.pixels(image)

@@ -16,6 +16,11 @@ from onnx_opt.rewriter import Graph, Node, Tensor
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array
 from onnx_opt.runtime.cpu.interpreter import Interpreter
 
+_FEWEST_IMAGES = 5
+_MOST_DEVIATIONS = 4.0
+# For normal data, the standard error of a median is this many median absolute deviations, over the root of the count.
+_MEDIAN_ERROR = 1.86
+
 
 class Rewritten(NamedTuple):
     """What a convolution became."""
@@ -23,6 +28,8 @@ class Rewritten(NamedTuple):
     node: Node
     scales: Array | None
     """What each channel of its result is divided by."""
+    rounding_noise: Array
+    """The deviation that rounding its input causes in each channel of its result."""
 
 
 def bias_corrections(
@@ -40,8 +47,10 @@ def bias_corrections(
                 continue
             results, scales = values[node.outputs[0]], 1 if convs[layer].scales is None else convs[layer].scales
             exact, found = np.concatenate(wanted[layer.result]), np.concatenate([_means(y) for y in results])
-            if exact.shape == found.shape and (correction := _shrunk_mean(exact - found * scales)) is not None:
-                corrections[layer] = correction
+            if exact.shape == found.shape and (correction := _typical(exact - found * scales)) is not None:
+                # More than rounding explains comes from a few huge values. Spread over all positions, it does harm.
+                explained = np.abs(correction) <= _MOST_DEVIATIONS * convs[layer].rounding_noise
+                corrections[layer] = correction = np.where(explained, correction, np.float32(0))
                 shift = (correction / scales).reshape(-1, *[1] * (results[0].ndim - 2)).astype(results[0].dtype)
                 values[node.outputs[0]] = held(y + shift for y in results)
     return corrections
@@ -65,9 +74,13 @@ def _means(y: Array) -> Array:
     return np.asarray(y.mean(tuple(range(2, y.ndim)), FLOAT32), np.float64)
 
 
-def _shrunk_mean(differences: Array) -> Array | None:
-    """Shrunk toward zero as far as the images differ, so that no rare image sets it."""
-    if len(differences) < 2 or not np.isfinite(differences).all():
+def _typical(differences: Array) -> Array | None:
+    """The median over the images, shrunk toward zero as far as they differ.
+
+    One image with huge activations would set a mean, and the correction for it would ruin all others.
+    """
+    if len(differences) < _FEWEST_IMAGES or not np.isfinite(differences).all():
         return None
-    mean, uncertainty = differences.mean(0), differences.var(0, ddof=1) / len(differences)
-    return np.asarray(mean * np.maximum(1 - uncertainty / np.maximum(mean**2, 1e-300), 0), FLOAT32)
+    median = np.median(differences, 0)
+    deviation = _MEDIAN_ERROR * np.median(np.abs(differences - median), 0) / np.sqrt(len(differences))
+    return np.asarray(median * np.maximum(1 - deviation**2 / np.maximum(median**2, 1e-300), 0), FLOAT32)

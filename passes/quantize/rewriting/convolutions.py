@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -123,7 +124,9 @@ class Convolutions:
             bias = builder.integer_bias(plan.bias / divisor, unit)
         result = self._rw.rebuild(layer.node, x, builder.dequantized(layer, plan.weight, scales), bias)
         assert result.producer is not None
-        self.rewritten[layer.index] = Rewritten(result.producer, scales)
+        norms = np.linalg.norm(plan.weight.sample(), axis=1).ravel()
+        noise = norms * self._activations[step.inputs[0]].affine.scale / math.sqrt(12)
+        self.rewritten[layer.index] = Rewritten(result.producer, scales, noise)
         return result
 
     def _gate(self, gate: Gate, tensor: Tensor, x: Tensor) -> Tensor:

@@ -97,6 +97,12 @@ def test_detections_are_matched_in_any_order(ending, outputs):
     assert 35 < quantized.report.sqnr_db < 70
 
 
+def test_a_classifier_s_best_five_are_no_detections():
+    body = "h = MatMul(x, w) best, label = TopK(h, k) y = Softmax(best)"
+    model = build(f"(float[N,64] x) => (float[N,5] y, int64[N,5] label) {{ {body} }}", w=(64, 10), k=np.int64([5]))
+    assert list(metrics(onnx_opt.quantize(model, calibration=ROWS))) == ["label agreement"]
+
+
 def test_lost_detections_count_against_a_budget():
     model = top_k_detector("", "float[1,50,4] boxes, float[1,50] scores")
     feeds = normal_feeds(1, 200, 64, count=32)

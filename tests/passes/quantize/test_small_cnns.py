@@ -121,3 +121,21 @@ def test_any_network_of_such_steps_is_right(steps, target, exposed):
     model = build(text, **weights, zero=np.float32(0), six=np.float32(6))
     quantized = onnx_opt.quantize(model, calibration=FEEDS, target=target, include=["Conv"])
     assert min(sqnr(model, quantized, UNSEEN), optimized_sqnr(model, quantized, UNSEEN)) > 22
+
+
+def flat_images(count, seed):
+    """Most of each is one colour, which rounds alike all over."""
+    rng = np.random.default_rng(seed)
+    spots = rng.choice(np.float32([-1, 1]), (count, 4, 12, 12)) * (rng.random((count, 1, 12, 12)) < 0.02)
+    return {"x": 5 * spots + np.float32([0.31, -0.17, 0.52, 0.09]).reshape(4, 1, 1)}
+
+
+def test_biases_take_up_the_error_that_all_images_share(monkeypatch):
+    body = "a = Conv(x, w) r = Relu(a) b = Conv(r, v) s = Relu(b) y = Conv(s, u)"
+    model = build(
+        f"(float[N,4,H,W] x) => (float[N,8,H,W] y) {{ {body} }}", w=(8, 4, 1, 1), v=(8, 8, 1, 1), u=(8, 8, 1, 1)
+    )
+    feeds, unseen = [flat_images(4, seed) for seed in range(8)], flat_images(16, 9)
+    corrected = sqnr(model, onnx_opt.quantize(model, calibration=feeds, include=["*"]), unseen)
+    monkeypatch.setattr("onnx_opt.quantization.candidates.bias_corrections", lambda *arguments: {})
+    assert corrected > sqnr(model, onnx_opt.quantize(model, calibration=feeds, include=["*"]), unseen) + 6
