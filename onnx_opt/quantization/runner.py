@@ -58,11 +58,11 @@ def workspace_on(device: str) -> Iterator[Workspace]:
     if device == "cpu":
         yield HOST
         return
-    from onnx_opt.runtime.cuda.engine import open_device
+    from onnx_opt.runtime.cuda.execution.engine import open_device
 
     gpu = open_device(int(device.partition(":")[2] or 0))
     with gpu.working():
-        yield Workspace(gpu.xp, lambda value: gpu.read([gpu.xp.ascontiguousarray(value)])[0])
+        yield Workspace(gpu.xp)
 
 
 def _tap(main: Graph, watched: Mapping[Tensor, object], opset: int) -> dict[Tensor, Tensor]:

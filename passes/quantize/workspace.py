@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,8 +19,6 @@ class Workspace:
     """`xp` is NumPy or CuPy. NumPy's ufuncs take the arrays of either, but never a mixture."""
 
     xp: XP = np
-    read: Callable[[Value], Array] = np.asarray
-    """Brings an array of `xp` to the host."""
 
     @property
     def is_host(self) -> bool:
@@ -31,7 +28,7 @@ class Workspace:
         return self.xp.asarray(array)
 
     def get(self, value: Value) -> Array:
-        return self.read(value)
+        return np.asarray(value if self.is_host else value.get())
 
     def matmul(self, a: Array, b: Array) -> Array:
         return self.get(self.put(a) @ self.put(b))
