@@ -25,6 +25,20 @@ class Binding(Protocol):
         """Wait until the outputs are written."""
 
 
+class StateBinding(Protocol):
+    """Arrays on the device for all inputs, by name, which each run updates."""
+
+    @property
+    def inputs(self) -> Mapping[str, Any]: ...
+
+    def run(self) -> None: ...
+
+    def run_on(self, others: Mapping[Tensor, Any]) -> None:
+        """One run in which these values, of any sizes, stand in for their inputs."""
+
+    def synchronize(self) -> None: ...
+
+
 class Engine(Protocol):
     """Runs one prepared graph on checked inputs. Threads can share it."""
 
@@ -48,6 +62,9 @@ class Compiling(Protocol):
 
     def warm_up(self, ranges: Mapping[str, tuple[int, int]], run_samples: Callable[[], None]) -> None:
         """Get ready for these sizes of named dimensions. `run_samples` runs feeds from all over them."""
+
+    def bind_state(self, inputs: Mapping[Tensor, Any], updates: Mapping[Tensor, Tensor]) -> StateBinding:
+        """`updates` gives, for every output, the input that it is the next value of."""
 
     def listing(self) -> str:
         """The programs that it has compiled so far, as text."""

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from onnx_opt.passes.generate.step import NEXT
 from onnx_opt.rewriter.ir.dtypes import Array
-from onnx_opt.sessions.session import Session
+from onnx_opt.sessions.session import Session, bind_state
 
 
 class State(Protocol):
@@ -62,12 +62,11 @@ class HostState:
 
 
 class BoundState:
-    """A binding's buffers on the GPU. `run` queues one CUDA graph and the copies of its outputs, without waiting."""
+    """Arrays on the GPU that runs update in place. `run` queues one CUDA graph, without waiting."""
 
     def __init__(self, session: Session, feed: Mapping[str, Array]) -> None:
-        self._session = session
-        self._results = _results(session)
-        self._binding = session.bind(feed)
+        self._binding, inputs = bind_state(session, feed, {NEXT + name: name for name in _results(session)})
+        self._tokens = inputs["tokens"]
         self.arrays = self._binding.inputs
         self._device = self.arrays["tokens"].device
 
@@ -90,16 +89,10 @@ class BoundState:
             self.arrays[name][tuple(map(slice, source.shape))] = source
 
     def run_on(self, tokens: Array) -> None:
-        results = self._session.run(None, {**self.arrays, "tokens": tokens})
-        with self._device:
-            for name, result in zip(self._results, results, strict=True):
-                self.arrays[name][...] = result
+        self._binding.run_on({self._tokens: tokens})
 
     def run(self) -> None:
-        with self._device:
-            self._binding.run()
-            for name in self._results:
-                self.arrays[name][...] = self._binding.outputs[NEXT + name]
+        self._binding.run()
 
 
 def _results(session: Session) -> list[str]:

@@ -11,15 +11,17 @@ from typing import Any
 
 from onnx_opt.feeds.checks import FeedChecker
 from onnx_opt.feeds.signature import NodeArg, describe
+from onnx_opt.passes.analysis.storage import float32_tensors
 from onnx_opt.passes.prepare.preparation import free_input_dims, prepare
 from onnx_opt.rewriter import Model, Tensor, Variable
 from onnx_opt.rewriter.errors import InputError, OnnxOptError, unknown_name
 from onnx_opt.rewriter.io.files import ModelSource, load
 from onnx_opt.runtime.cpu.buffers import page_out_replaced_weights
 from onnx_opt.runtime.cpu.engine import CpuEngine
-from onnx_opt.runtime.engine import Binding, Compiling, Engine
+from onnx_opt.runtime.engine import Binding, Compiling, Engine, StateBinding
 from onnx_opt.runtime.profile import KernelRecord
 from onnx_opt.runtime.support import require_support
+from onnx_opt.sessions.overflow import OverflowWatch
 from onnx_opt.sessions.samples import Samples
 
 _PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
@@ -48,6 +50,7 @@ class Session:
         self._positions = {tensor.name: index for index, tensor in enumerate(self._original.graph.outputs)}
         prepared = self._original.copy()
         self._graph = prepared.graph
+        self._watches: dict[Engine, OverflowWatch] = {}
         self._engine, self._check = self._build(prepared)
         self._for_unequal_dims: tuple[Engine, FeedChecker] | None = None
         page_out_replaced_weights(self._original.graph, prepared.graph)
@@ -60,6 +63,7 @@ class Session:
             results = engine.run(inputs)
         except MemoryError as error:
             raise OnnxOptError(f"the run needs more memory than there is ({error}); use a smaller feed") from error
+        self._watches[engine].check(inputs, results)
         return results if positions is None else [results[position] for position in positions]
 
     def bind(self, feed: Mapping[str, Any]) -> Binding:
@@ -110,15 +114,22 @@ class Session:
         kind, _, index = self._device.partition(":")
         prepare(model, kind, precision=self._precision, keep_io_types=self._keep_io_types)
         require_support(model.graph)
+        wide = float32_tensors(model.graph, self._precision if kind == "cuda" else None)
         engine: Engine
         if kind == "cuda":
             from onnx_opt.runtime.cuda.execution.engine import CudaEngine
 
             engine = CudaEngine(
-                model.graph, device_index=int(index or 0), precision=self._precision, keep_io_types=self._keep_io_types
+                model.graph,
+                device_index=int(index or 0),
+                precision=self._precision,
+                keep_io_types=self._keep_io_types,
+                float32_tensors=wide,
             )
         else:
             engine = CpuEngine(model.graph)
+        narrows_itself = kind == "cuda" and self._precision == "fp16"
+        self._watches[engine] = OverflowWatch(model.graph, wide if narrows_itself else None)
         return engine, FeedChecker(self._original.graph, model.graph, engine)
 
     def _route(self, feed: Mapping[str, Any]) -> tuple[Engine, dict[Tensor, Any]]:
@@ -150,3 +161,18 @@ def compiled_programs(session: Session) -> str:
     """What the Session has compiled so far, as text."""
     engines = [session._engine, *(session._for_unequal_dims or ())[:1]]
     return "\n\n".join(filter(None, (engine.listing() for engine in engines if isinstance(engine, Compiling))))
+
+
+def bind_state(
+    session: Session, feed: Mapping[str, Any], updates: Mapping[str, str]
+) -> tuple[StateBinding, dict[str, Tensor]]:
+    """On a GPU, arrays for the feed that runs update in place, and the inputs by their names.
+
+    `updates` names, for every output, the input that it is the next value of.
+    """
+    engine, inputs = session._route(feed)
+    assert isinstance(engine, Compiling) and engine is session._engine
+    named = {tensor.name: tensor for tensor in inputs}
+    outputs = session._graph.outputs
+    pairs = {outputs[session._positions[output]]: named[source] for output, source in updates.items()}
+    return engine.bind_state(inputs, pairs), named

@@ -33,6 +33,8 @@ class Heads:
     score: Expr
     past: Dim | None
     """If it is causal, how far past its own position a query sees."""
+    lengths: Expr | None = None
+    """For each item of the batch, in any shape, how many keys count. `past` is then added to that."""
 
     @property
     def flops(self) -> Dim:
@@ -67,9 +69,9 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
     shared_head = Index.of(code.define("idx", f"({code.text(own_head)}) / {code.integer(count // key_heads)}"))
     ctype = storage_type(heads.q.buffer.dtype)
 
-    def rows(view: Load, head_index: Index) -> str:
+    def rows(view: Load, head_index: Index, length: str) -> str:
         start = f"{code.pointer(view)[0]} + ({code.text(combine([item, head_index], view.strides[:2]))})"
-        return f"{{{start}, {code.integer(view.strides[2])}, {code.integer(view.shape[2])}}}"
+        return f"{{{start}, {code.integer(view.strides[2])}, {length}}}"
 
     with code.block("const auto score = [&](idx query, idx pair, bool whole, float* products) {", "};"):
         code.width = 2
@@ -86,8 +88,21 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
         point = [*code.split(row, out.shape[:-1]), column]
         code.store(out, point, code.value(epilogue, point))
     past = heads.past if isinstance(heads.past, Sym) else opaque(heads.past or 0)
-    arguments = [rows(heads.q, own_head), rows(heads.k, shared_head), rows(heads.v, shared_head)]
-    arguments += [code.text(combine([block], [QUERIES_OF_A_WARP * split.warps])), code.integer(past)]
+    reach = code.integer(past)
+    filled = code.integer(keys)
+    if heads.lengths:
+        code.width = 1
+        code.line("follow_previous_kernel();")
+        length = code.value(heads.lengths, code.split(code.define("idx", code.text(item)), heads.lengths.shape))
+        # Any length is safe. Past these bounds, another changes nothing.
+        length = code.define(
+            "idx", f"op::minimum<i64>(op::maximum<i64>({length}, 0), {filled} + {code.integer(queries)})"
+        )
+        filled = f"op::minimum<idx>({length}, {filled})"
+        reach = f"{length} + {reach}"
+    arguments = [rows(heads.q, own_head, code.integer(queries))]
+    arguments += [rows(heads.k, shared_head, filled), rows(heads.v, shared_head, filled)]
+    arguments += [code.text(combine([block], [QUERIES_OF_A_WARP * split.warps])), reach]
     causal = str(heads.past is not None).lower()
     options = f"{ctype}, {head}, {value_head}, {split.warps}, {split.keys}, {split.split_k}, {causal}"
     code.line(f"DYNAMIC_SHARED(shared); Attention<{options}>().run({', '.join(arguments)}, shared, score, write);")

@@ -59,9 +59,9 @@ class Emitter(Source):
             known = self.known[key] = self._compute(expr, point, guard)
         return known
 
-    def store(self, view: Load, point: Indices, value: str, guard: str = "") -> None:
+    def store(self, view: Load, point: Indices, value: str, guard: str = "", *, shift: Index | None = None) -> None:
         pointer, _ = self.pointer(view, written=True)
-        position = combine(point, view.strides)
+        position = combine([*point, shift or Index()], [*view.strides, 1])
         condition = f"if ({guard}) " if guard else ""
         if LANE not in guard and self._is_vector(view, position):
             if not value.endswith(f"[{LANE}]"):

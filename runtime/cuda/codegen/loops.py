@@ -23,7 +23,7 @@ from onnx_opt.runtime.cuda.ir.expressions import Apply, Expr, Gather, Load, Redu
 from onnx_opt.runtime.cuda.ir.launches import Kernel
 from onnx_opt.runtime.cuda.ir.sizes import typical
 
-_THREADS = 128
+THREADS = 128
 _LONGEST_LONE_ROW = 32768
 
 
@@ -82,9 +82,9 @@ def map_kernel(expr: Expr, out: Load, tile: Tile, *, fast_math: bool) -> Kernel:
     order = loop_order(out)
     steps = dict(zip(reversed(order), (tile.width, tile.repeats), strict=False))
     count = dims.volume(out.shape[axis] // steps.get(axis, 1) for axis in order)
-    thread = code.define("idx", f"{BLOCK} * {_THREADS} + threadIdx.x")
+    thread = code.define("idx", f"{BLOCK} * {THREADS} + threadIdx.x")
     code.line(f"follow_previous_kernel(); if ({thread} >= {code.integer(count)}) return;")
-    points = [_point(code, thread, out, order, steps)]
+    points = [thread_point(code, thread, out, order, steps)]
     for repeat in range(1, tile.repeats):
         points.append([index.shifted(repeat if axis == order[-2] else 0) for axis, index in enumerate(points[0])])
     windows = unrolled_windows(expr)
@@ -95,7 +95,7 @@ def map_kernel(expr: Expr, out: Load, tile: Tile, *, fast_math: bool) -> Kernel:
             )
     for point, value in [(point, code.value(expr, point)) for point in points]:
         code.store(out, point, value)
-    return code.finish("window" if windows else "pointwise", dims.ceil_div(count, _THREADS), _THREADS)
+    return code.finish("window" if windows else "pointwise", dims.ceil_div(count, THREADS), THREADS)
 
 
 def team_kernel(
@@ -107,7 +107,7 @@ def team_kernel(
     """
     rows = Rows.of(expr, out)
     inner = rows.inner
-    threads = max(_THREADS, shape.size * shape.spacing)
+    threads = max(THREADS, shape.size * shape.spacing)
     code = Emitter(fast_math=fast_math)
     code.width = rows.width
     code.line("follow_previous_kernel();")
@@ -117,7 +117,7 @@ def team_kernel(
     active = f"{number} < {code.integer(rows.teams)}"
     # Spare teams repeat the last one's work, since every thread must reach the barriers.
     clamped = code.define("idx", f"op::minimum<idx>({number}, {code.integer(rows.teams)} - 1)")
-    point = _point(code, clamped, out, rows.outer, dict.fromkeys(rows.outer[-1:], rows.width))
+    point = thread_point(code, clamped, out, rows.outer, dict.fromkeys(rows.outer[-1:], rows.width))
     shared = frozenset(name for index in point for name, _ in index.terms)
     code.team = Team(shape.size, shape.spacing, threads, member, shared)
 
@@ -176,7 +176,7 @@ def _is_read_across(reduction: Reduce) -> bool:
     return between_results < min(pace or math.inf for pace in paces[kept:])
 
 
-def _point(code: Emitter, position: str, out: Load, axes: Sequence[int], steps: Mapping[int, int]) -> list[Index]:
+def thread_point(code: Emitter, position: str, out: Load, axes: Sequence[int], steps: Mapping[int, int]) -> list[Index]:
     point = [Index()] * len(out.shape)
     parts = code.split(position, [out.shape[axis] // steps.get(axis, 1) for axis in axes])
     for axis, index in zip(axes, parts, strict=True):

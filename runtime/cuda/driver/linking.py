@@ -70,7 +70,7 @@ def sizes_read(launches: Iterable[Launch]) -> tuple[Sym, ...]:
 
 
 class Linker:
-    """For buffers that lie at `offsets` in `memory`."""
+    """For buffers that lie at `offsets` from the start of `memory`. State may lie outside it."""
 
     def __init__(self, loader: Loader, memory: Memory, offsets: Mapping[Buffer, int], table: SizeTable) -> None:
         self.memory = memory

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from onnx_opt.rewriter import Graph, Tensor
@@ -10,7 +11,9 @@ from onnx_opt.rewriter.ir.dtypes import DType
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.driver.device import Device
 from onnx_opt.runtime.cuda.execution import eager
-from onnx_opt.runtime.cuda.execution.executable import Invocation
+from onnx_opt.runtime.cuda.execution.executable import Executable, Invocation
+from onnx_opt.runtime.cuda.execution.runner import Runner
+from onnx_opt.runtime.cuda.lowering.state import State
 
 
 class Owner(Protocol):
@@ -24,6 +27,8 @@ class Owner(Protocol):
     def run(self, inputs: Mapping[Tensor, Value]) -> list[Value]: ...
 
     def synchronize(self, *, check_indices: bool) -> None: ...
+
+    def turn(self) -> AbstractContextManager[None]: ...
 
 
 class Replayed:
@@ -74,6 +79,49 @@ class Staged:
 
     def synchronize(self) -> None:
         self._engine.synchronize(check_indices=False)
+
+
+class Stateful:
+    """Arrays for all inputs. Each run writes every output to the input that `updates` names for it.
+
+    Where the graph is one program, that happens in place, and `run` is one CUDA graph that never waits for the host.
+    """
+
+    def __init__(
+        self, engine: Owner, runner: Runner, inputs: Mapping[Tensor, Value], updates: Mapping[Tensor, Tensor]
+    ) -> None:
+        self._engine = engine
+        self._runner = runner
+        self._updates = updates
+        self._arrays = {tensor: _copy_in(engine, value) for tensor, value in inputs.items()}
+        self._targets = {output: self._arrays[source] for output, source in updates.items()}
+        self._executables: dict[frozenset[Tensor], list[Executable]] = {}
+        self._invocation = runner.bound(self._arrays | self._targets, State(frozenset(inputs), updates))
+        self.inputs = {tensor.name: array for tensor, array in self._arrays.items()}
+        engine.device.synchronize()
+        engine.device.finish(check_indices=False)
+
+    def run(self) -> None:
+        if self._invocation:
+            self._invocation.replay()
+        else:
+            self.run_on({})
+
+    def run_on(self, others: Mapping[Tensor, Value]) -> None:
+        """One run in which these values, of any sizes, stand in for their inputs."""
+        values = {**self._arrays, **others}
+        state = State(frozenset(self._arrays.keys() - others.keys()), self._updates)
+        executables = self._executables.setdefault(state.resident, [])
+        with self._engine.turn():
+            if not self._invocation or not self._runner.run_on_state(values | self._targets, state, executables):
+                results = dict(zip(self._engine.graph.outputs, self._engine.run(values), strict=True))
+                for output, array in self._targets.items():
+                    _copy_in(self._engine, results[output], array)
+            self._engine.device.finish(check_indices=False)
+
+    def synchronize(self) -> None:
+        """Wait for the runs so far, and raise if one met an index out of range."""
+        self._engine.synchronize(check_indices=True)
 
 
 def _copy_in(engine: Owner, value: Value, array: Value = None) -> Value:

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from onnx_opt.rewriter import Graph, Tensor
+from onnx_opt.rewriter import Constant, Graph, Tensor
 from onnx_opt.rewriter.errors import OnnxOptError
 from onnx_opt.rewriter.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.driver.device import ARRAY_TYPES, Device, missing_library
 from onnx_opt.runtime.cuda.execution import eager, profiling
-from onnx_opt.runtime.cuda.execution.bindings import Replayed, Staged
+from onnx_opt.runtime.cuda.execution.bindings import Replayed, Staged, Stateful
 from onnx_opt.runtime.cuda.execution.executable import Invocation
 from onnx_opt.runtime.cuda.execution.plans import PlanCache
 from onnx_opt.runtime.cuda.execution.runner import Runner
@@ -40,12 +40,21 @@ def open_device(index: int) -> Device:
 class CudaEngine:
     """Runs take turns, because their programs share one arena. Each binding has memory of its own."""
 
-    def __init__(self, graph: Graph, *, device_index: int, precision: str | None, keep_io_types: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        device_index: int,
+        precision: str | None,
+        keep_io_types: bool,
+        float32_tensors: frozenset[Tensor],
+    ) -> None:
         self.device = open_device(device_index)
         self.graph = graph
         narrow = _NARROW_TYPES.get(precision or "")
         self._exchanged = FLOAT32 if keep_io_types or narrow is None else narrow
-        context = Context(self.device.target, Weights(narrow), narrow, tf32=precision == "tf32")
+        precise = [tensor.values for tensor in float32_tensors if isinstance(tensor, Constant)]
+        context = Context(self.device.target, Weights(narrow, precise), narrow, precision == "tf32", float32_tensors)
         self._plans = PlanCache(self.device)
         self._runner = Runner(graph, self._plans, context, self.io_dtype)
         self._lock = threading.RLock()
@@ -60,7 +69,7 @@ class CudaEngine:
     def run(self, inputs: Mapping[Tensor, Value]) -> list[Value]:
         """Outputs are on the device if any input is, and else on the host."""
         stay = any(map(self._is_on_device, inputs.values()))
-        with self._turn():
+        with self.turn():
             results = self._runner.run(inputs, borrow=True)
             # Many callers never send another shape, and libraries are at their best for sizes that are known.
             if self._awaits_first_request:
@@ -78,7 +87,7 @@ class CudaEngine:
             self._awaits_first_request = False
             self._plans.ranges = {**self._plans.ranges, **ranges}
             run_samples()
-            with self._turn():
+            with self.turn():
                 self._plans.capture_likely_graphs()
                 self._plans.finish()
 
@@ -90,9 +99,13 @@ class CudaEngine:
         return "\n\n".join(printed(each) for each in programs if each.signature.variables or each.start not in general)
 
     def bind(self, inputs: Mapping[Tensor, Value]) -> Binding:
-        with self._turn():
+        with self.turn():
             invocation = self._runner.bound(inputs)
             return Replayed(self, inputs, invocation) if invocation else Staged(self, inputs)
+
+    def bind_state(self, inputs: Mapping[Tensor, Value], updates: Mapping[Tensor, Tensor]) -> Stateful:
+        with self.turn():
+            return Stateful(self, self._runner, inputs, updates)
 
     def profile(self, inputs: Mapping[Tensor, Value]) -> list[KernelRecord]:
         records: list[KernelRecord] = []
@@ -101,7 +114,7 @@ class CudaEngine:
             start = records[-1].start_us + records[-1].duration_us if records else 0
             records.extend(profiling.profile(self.device, invocation, start))
 
-        with self._turn():
+        with self.turn():
             if invocation := self._runner.bound(inputs):
                 Replayed(self, inputs, invocation).run()
                 observe(invocation)
@@ -116,13 +129,13 @@ class CudaEngine:
         return records
 
     def synchronize(self, *, check_indices: bool) -> None:
-        with self._turn():
+        with self.turn():
             self.device.synchronize()
             self._plans.check_indices |= check_indices
             self._plans.finish()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def turn(self) -> Iterator[None]:
         with self._lock:
             try:
                 with self.device.working():

@@ -51,9 +51,15 @@ class Invocation:
 
 
 class Executable:
-    """`reserve` supplies memory of a size."""
+    """`reserve` supplies memory of a size. `arrays` holds the program's state, if it has any."""
 
-    def __init__(self, loader: Loader, program: Program, reserve: Callable[[int], Memory]) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        program: Program,
+        reserve: Callable[[int], Memory],
+        arrays: Mapping[Tensor, Value] | None = None,
+    ) -> None:
         loader.load(program.every_launch())
         self.program = program
         self.table = SizeTable(loader.device, program.table)
@@ -62,6 +68,7 @@ class Executable:
         self._loader = loader
         self._device = loader.device
         self._reserve = reserve
+        self._state = {buffer: (arrays or {})[tensor] for buffer, tensor in program.state.items()}
         self._views = [*program.inputs.values(), *program.results.values()]
         self._host_sizes = {t: x for t, x in program.host_results.items() if isinstance(x, SizeArray)}
         self._padded = [_padded_in_last_range(program, number) for number in range(len(program.scales))]
@@ -161,7 +168,9 @@ class Executable:
     def _link(self, capacity: Mapping[Sym, int]) -> Linker:
         self.forget_memory()
         offsets, size = self.program.layout.offsets(lambda size: capacity[size] if isinstance(size, Sym) else size)
-        self._linker = Linker(self._loader, self._reserve(size), offsets, self.table)
+        memory = self._reserve(size)
+        offsets |= {buffer: _address(array) - memory.ptr for buffer, array in self._state.items()}
+        self._linker = Linker(self._loader, memory, offsets, self.table)
         self._capacity = dict(capacity)
         return self._linker
 
@@ -240,6 +249,10 @@ def _padded_in_last_range(program: Program, number: int) -> list[int]:
     launches = (launch for step in program.steps if step.scale == number for launch in step.launches[-1])
     rows = {launch.padded_rows for launch in launches if isinstance(launch, LibraryLaunch)}
     return [position for position, measure in enumerate(program.scales[number].measures) if measure in rows]
+
+
+def _address(array: Value) -> int:
+    return int(array.__cuda_array_interface__["data"][0])
 
 
 def _symbols(sizes: SizeArray) -> list[Sym]:

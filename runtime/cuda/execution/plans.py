@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -51,6 +52,9 @@ class PlanCache:
         self._tuner = Tuner(self._loader)
         self._variants: dict[tuple[Source, int], _Variants] = defaultdict(_Variants)
         self._invocations: OrderedDict[Hashable, Invocation] = OrderedDict()
+        self._on_state: dict[Source, list[Program]] = defaultdict(list)
+        self._borrowers: weakref.WeakSet[Executable] = weakref.WeakSet()
+        """Executables that others keep, and that use the arena."""
         self._arena: Memory | None = None
         self._has_new_programs = False
 
@@ -90,9 +94,32 @@ class PlanCache:
     def bound(self, source: Source, stage: Stage, values: Values) -> Invocation:
         """The stage with memory of its own."""
         program = self._fastest(source, stage, values, tunes=True)
-        found = _invocation(source, Executable(self._loader, program, self.device.allocate), values)
+        found = _invocation(source, Executable(self._loader, program, self.device.allocate, values), values)
         assert found
         return found
+
+    def on_state(self, source: Source, values: Values, executables: list[Executable]) -> Invocation | None:
+        """The whole graph on the caller's arrays, or None if it is not one program.
+
+        `executables` are those that are linked to these arrays, and the caller keeps them as long as the arrays.
+        """
+        if found := next(filter(None, (_invocation(source, each, values) for each in executables)), None):
+            return found
+        programs = self._on_state[source]
+        for program in (*programs, None):
+            if program is None:
+                with collector_paused():
+                    stage = lower(source, 0, values, Mode.RANGED)
+                    if stage.end.stop < len(source.analysis.calls):
+                        return None
+                    program = self._fastest(source, stage, values, tunes=len(programs) < _TUNED_VARIANTS)
+                programs.append(program)
+            executable = Executable(self._loader, program, self._reserve, values)
+            self._borrowers.add(executable)
+            if found := _invocation(source, executable, values):
+                executables.append(executable)
+                return found
+        raise AssertionError("a program refuses the request that it was compiled for")
 
     def capture_likely_graphs(self) -> None:
         tuned = [executable for executable in self.executables if executable.program.likely_ranges]
@@ -104,7 +131,7 @@ class PlanCache:
     def forget_memory(self) -> None:
         self._invocations.clear()
         self._arena = None
-        for executable in self.executables:
+        for executable in (*self.executables, *self._borrowers):
             executable.forget_memory()
 
     def finish(self) -> None:

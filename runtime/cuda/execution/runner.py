@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 
 from onnx_opt.rewriter import Constant, Graph, Tensor
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
 from onnx_opt.rewriter.ops.registry import Body, Value
 from onnx_opt.runtime.cuda.driver.device import ARRAY_TYPES
 from onnx_opt.runtime.cuda.execution import eager
-from onnx_opt.runtime.cuda.execution.executable import Invocation
+from onnx_opt.runtime.cuda.execution.executable import Executable, Invocation
 from onnx_opt.runtime.cuda.execution.plans import PlanCache
 from onnx_opt.runtime.cuda.lowering import fusion
 from onnx_opt.runtime.cuda.lowering.analysis import DEFAULT, Call, GraphAnalysis
 from onnx_opt.runtime.cuda.lowering.builder import Context
 from onnx_opt.runtime.cuda.lowering.stages import HOST_ELEMENTS, Mode, Source, lower
+from onnx_opt.runtime.cuda.lowering.state import State
 
 
 class Runner:
@@ -32,6 +34,7 @@ class Runner:
         self._device = plans.device
         self._analysis = analysis = GraphAnalysis(graph)
         self._source = Source(analysis, context, output_type)
+        self._sources: dict[Hashable, Source] = {}
         self._captured = [tensor for tensor in graph.captures() if not isinstance(tensor, Constant)]
         self._bodies = {inner: Runner(inner, plans, context) for inner in graph.subgraphs()}
         self._keyed = [tensor for tensor in analysis.keyed if not isinstance(tensor, Constant)]
@@ -64,7 +67,7 @@ class Runner:
             self._learn_sizes(self._analysis.calls[0], values)
         return self._plans.specialize(self._source, values)
 
-    def bound(self, inputs: Mapping[Tensor, Value]) -> Invocation | None:
+    def bound(self, inputs: Mapping[Tensor, Value], state: State | None = None) -> Invocation | None:
         """The whole graph as one program with memory of its own, if its shapes alone decide what it does."""
         analysis = self._analysis
         fed = [tensor for tensor, value in inputs.items() if analysis.describe(tensor, value) != DEFAULT]
@@ -72,11 +75,22 @@ class Runner:
             return None
         if any(call.obstacle for call in analysis.calls):
             return None
-        stage = lower(self._source, 0, inputs, Mode.BOUND)
+        source = self._with_state(state) if state else self._source
+        stage = lower(source, 0, inputs, Mode.BOUND)
         is_whole = stage.end.stop == len(analysis.calls) and not stage.host_results
         if not is_whole or not all(map(eager.fits_device, stage.results.values())):
             return None
-        return self._plans.bound(self._source, stage, inputs)
+        return self._plans.bound(source, stage, inputs)
+
+    def run_on_state(self, values: Mapping[Tensor, Value], state: State, executables: list[Executable]) -> bool:
+        """One run that updates the state in place, unless the graph is not one program."""
+        if invocation := self._plans.on_state(self._with_state(state), values, executables):
+            self._launch(invocation, dict(values), copy=False)
+        return invocation is not None
+
+    def _with_state(self, state: State) -> Source:
+        key = state.resident, frozenset(state.updates.items())
+        return self._sources.setdefault(key, replace(self._source, state=state))
 
     def run_nested(self, outer: Mapping[Tensor, Value], *inputs: Value) -> list[Value]:
         given = {tensor: _as_declared(tensor, outer[tensor]) for tensor in self._captured}

@@ -52,6 +52,8 @@ class Buffer:
     product: Any = None
     """The product that this buffer stands for. It is never allocated: the product's kernel computes what follows."""
     may_overflow_fp16: bool = False
+    is_state: bool = False
+    """It is the caller's array, outside the arena. It outlives a run, which may update it in place."""
     owns_gaps: bool = False
     """Nothing else is stored between the rows of its one view, so a kernel may write there."""
     repacked: dict[Hashable, Buffer] = field(default_factory=dict)
@@ -60,6 +62,10 @@ class Buffer:
     @staticmethod
     def of_bytes(size: int) -> Buffer:
         return Buffer(dtypes.UINT8, size)
+
+    @property
+    def is_in_arena(self) -> bool:
+        return not self.contents and not self.is_state
 
     def bytes_of(self, elements: int) -> int:
         return (elements + 1) // 2 if self.dtype in NIBBLES else elements * self.dtype.itemsize
@@ -160,7 +166,7 @@ class Load(Strided):
         if buffer.product is not None:
             self.pending = buffer
             self.heavy = True
-            self.half |= buffer.product.is_quantized
+            self.half |= buffer.product.is_half
 
     def moved(self, shape: Shape, strides: Sequence[Dim], offset: Dim) -> Load:
         return Load(self.buffer, self.dtype, shape, strides, offset)
@@ -312,7 +318,12 @@ def pending_view(expr: Expr) -> Load | None:
         return None
     if isinstance(expr, Load):
         return None if expr.stored else expr
-    return next((part for part in walk(expr) if isinstance(part, Load) and part.pending), None)
+    return next(iter(pending_views(expr)), None)
+
+
+def pending_views(expr: Expr) -> list[Load]:
+    """There are several only for products that one kernel computes together."""
+    return [part for part in walk(expr) if isinstance(part, Load) and part.pending] if expr.pending else []
 
 
 def buffers_read(*roots: Expr) -> set[Buffer]:

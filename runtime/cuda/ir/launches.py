@@ -120,7 +120,7 @@ class MatmulCall(LibraryCall):
     def can_pad_rows(self) -> bool:
         """Whether computing more rows than there are harms nothing, once the buffers have room for them."""
         ends_with_buffer = (
-            view.buffer.size == self.rows * view.strides[1] and not view.buffer.contents for view in self.views_by_row
+            view.buffer.size == self.rows * view.strides[1] and view.buffer.is_in_arena for view in self.views_by_row
         )
         return all(ends_with_buffer) and self.with_rows(2).is_static
 

@@ -32,13 +32,15 @@ class _Printer:
         results = [f"{tensor.name!r} = {self._view(view)}" for tensor, view in program.results.items()]
         results += [f"{tensor.name!r} on the host" for tensor in program.host_results]
         scales = [line for number in range(len(program.scales)) for line in self._scale(number)]
-        buffers = [self._buffer(buffer) for buffer in self._buffers if not buffer.contents]
+        buffers = [self._buffer(buffer) for buffer in self._buffers if buffer.is_in_arena]
+        state = [f"{self._names([buffer])} = {tensor.name!r}" for buffer, tensor in program.state.items()]
         variables = ", ".join(variable.atom.text for variable in program.signature.variables)
         count = program.stop - program.start
         yield f"program for {count} nodes from node {program.start} ({variables or 'fixed sizes'})"
         yield from _section("sizes", self._sizes.definitions)
         yield from _section("guards", guards)
         yield from _section("inputs", inputs)
+        yield from _section("state", state)
         yield from _section("buffers", buffers)
         yield from _section("scales", scales)
         yield from _section("steps", steps)

@@ -146,6 +146,8 @@ class Program:
     """Nodes that got a slower lowering than their kind has, each with the reason."""
     signature: Signature
     inputs: Mapping[Tensor, Load]
+    state: Mapping[Buffer, Tensor]
+    """The buffers outside the arena, each with the tensor whose array it is."""
     results: Mapping[Tensor, Load]
     host_results: Mapping[Tensor, Array | SizeArray]
     table: tuple[Sym, ...]

@@ -33,8 +33,11 @@ _SHORT_AXIS = 4
 
 
 class Weights:
-    def __init__(self, narrow: DType | None) -> None:
+    """Large tables are stored in the `narrow` type, except for those that are `precise`."""
+
+    def __init__(self, narrow: DType | None, precise: Iterable[Array] = ()) -> None:
         self._narrow = narrow
+        self._precise = {array.ctypes.data: array for array in precise}
         self._buffers: weakref.WeakValueDictionary[Hashable, Buffer] = weakref.WeakValueDictionary()
         self._of_the_model: set[Buffer] = set()
         self._adopted: dict[int, Array] = {}
@@ -94,8 +97,9 @@ class Weights:
     def _new(self, array: Array, origin: Load | None = None) -> Buffer:
         source = np.ascontiguousarray(array).reshape(-1)
         stored = array.dtype
+        is_table = source.size > _NARROWED_ELEMENTS and array.ctypes.data not in self._precise
         is_large = stored == FLOAT32 and _largest(source) > LARGEST_HALF
-        if stored == FLOAT32 and self._narrow is not None and source.size > _NARROWED_ELEMENTS and not is_large:
+        if stored == FLOAT32 and self._narrow is not None and is_table and not is_large:
             stored = self._narrow
         elif stored == INT64 and _largest(source) < 2**31:
             stored = INT32

@@ -63,6 +63,7 @@ class GraphAnalysis:
         self.slots = fusion.concat_slots(graph)
         nodes = list(_in_order(self.calls))
         self.masks = {node.input(3) for node in nodes if node.is_op("Attention")}
+        self.first_factors = fusion.first_factors(nodes)
         self.steering = fusion.steering_tensors(nodes)
         self.keyed = fusion.keyed_tensors(nodes, self.steering)
         """Those that a stage takes on the host."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
-from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32
+from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32, DType
 from onnx_opt.rewriter.ops.nn.attention import Scoring
 from onnx_opt.runtime.cuda.codegen.attention import PRODUCTS, Heads
 from onnx_opt.runtime.cuda.ir import movement
@@ -23,9 +24,10 @@ from onnx_opt.runtime.cuda.ir.expressions import (
     pending_view,
     walk,
 )
-from onnx_opt.runtime.cuda.ir.sizes import fixed
-from onnx_opt.runtime.cuda.lowering import matmul, operations
+from onnx_opt.runtime.cuda.ir.sizes import dense_strides, fixed
+from onnx_opt.runtime.cuda.lowering import operations
 from onnx_opt.runtime.cuda.lowering.builder import Builder
+from onnx_opt.runtime.cuda.lowering.operands import aligned, operand_type
 from onnx_opt.runtime.cuda.lowering.pending import Pending
 from onnx_opt.runtime.cuda.schedule import attention
 
@@ -33,31 +35,74 @@ _LARGEST_HEAD = 256
 _HEADS_AND_QUERIES = 0b110
 
 
-def attend(builder: Builder, scoring: Scoring, operands: Sequence[Expr], masks: Sequence[Expr]) -> Expr:
+@dataclass(frozen=True)
+class Filled:
+    """How much of a cache counts."""
+
+    lengths: Expr
+    """[batch]"""
+    is_causal: bool
+    """Whether the queries are its last positions, and see none after their own."""
+
+
+def attend(
+    builder: Builder, scoring: Scoring, operands: Sequence[Expr], masks: Sequence[Expr], filled: Filled | None = None
+) -> Expr:
     """Declines the types and the heads that the kernel lacks."""
     q, k, v = operands
-    dtype = matmul.operand_type(builder, q)
+    dtype = operand_type(builder, q)
     batch, count, queries, head = q.shape
     value_head = v.shape[3]
     if dtype not in HALVES:
         raise DeclinedError("the fused kernel takes 16-bit operands")
     if any(isinstance(size, Sym) or size % 8 or size > _LARGEST_HEAD for size in (head, value_head)):
         raise DeclinedError(f"the fused kernel takes heads of a fixed multiple of 8, up to {_LARGEST_HEAD}")
+    if k.shape[1] != 0 and not builder.env.equal(count % k.shape[1], 0):
+        raise ValueError(f"{builder.env.hint(count)} query heads cannot share {builder.env.hint(k.shape[1])} key heads")
     if scoring.sinks is not None:
         raise DeclinedError("the fused kernel has no sinks")
     if not (q.size and k.size and builder.env.equal(batch, k.shape[0]) and builder.env.equal(batch, v.shape[0])):
         raise DeclinedError("its operands are empty, or are broadcast over the batch")
     k = operations.conformed(builder, k, (batch, *k.shape[1:3], head), "the keys")
     v = operations.conformed(builder, v, (*k.shape[:3], value_head), "the values")
-    q_view, k_view, v_view = (matmul.aligned(builder, builder.realize(x) if x.heavy else x, dtype) for x in (q, k, v))
+    q_view, k_view, v_view = (aligned(builder, builder.realize(x) if x.heavy else x, dtype) for x in (q, k, v))
     heads = Heads(q_view, k_view, v_view, *_score(builder, scoring, masks, (*q.shape[:3], k.shape[2]), fixed(head)))
+    if filled:
+        if heads.past is not None:
+            raise DeclinedError("it has both lengths and a causal mask")
+        lengths = operations.movable(builder, filled.lengths)
+        heads = replace(heads, lengths=lengths, past=-queries if filled.is_causal and queries != 1 else None)
     if attention.smallest_split(heads, builder.context.target) is None:
         raise DeclinedError("its heads do not fit this GPU's shared memory")
-    columns = count * value_head
-    choice = functools.partial(attention.choice, builder.options, heads)
-    merged = Pending(rows=batch * queries, columns=columns, pitch=columns, sum_type=dtype, choice=choice)
-    result = operations.reshape(builder, merged.result(q.dtype), (batch, queries, count, value_head))
+    if grouped := _groups_as_queries(heads):
+        return operations.reshape(builder, _pending(builder, grouped, dtype, q.dtype), (batch, count, 1, value_head))
+    result = operations.reshape(builder, _pending(builder, heads, dtype, q.dtype), (batch, queries, count, value_head))
     return movement.transpose(result, [0, 2, 1, 3])
+
+
+def _pending(builder: Builder, heads: Heads, stored: DType, dtype: DType) -> Load:
+    batch, count, queries, _ = heads.q.shape
+    columns = count * heads.v.shape[3]
+    choice = functools.partial(attention.choice, builder.options, heads)
+    return Pending(rows=batch * queries, columns=columns, pitch=columns, sum_type=stored, choice=choice).result(dtype)
+
+
+def _groups_as_queries(heads: Heads) -> Heads | None:
+    """With one query, the heads that share their keys become queries of one head, so that those are read once."""
+    batch, count, queries, head = heads.q.shape
+    _, key_heads, keys, value_head = heads.v.shape
+    if queries != 1 or count == key_heads or heads.past is not None:
+        return None
+    items = batch * key_heads
+    group = count // key_heads
+    q = movement.reshape(heads.q, (items, 1, group, head))
+    k = movement.reshape(heads.k, (items, 1, keys, head))
+    v = movement.reshape(heads.v, (items, 1, keys, value_head))
+    score = movement.reshape(heads.score, (items, 1, group, keys))
+    if q is None or k is None or v is None or score is None:
+        return None
+    lengths = heads.lengths and movement.remap(heads.lengths, (batch, key_heads), [(0, 1), None])
+    return Heads(q, k, v, score, None, lengths)
 
 
 def _score(
@@ -69,7 +114,7 @@ def _score(
         return Scalar(value, FLOAT32, shape)
 
     scale = 1 / math.sqrt(head) if scoring.scale is None else scoring.scale
-    score = Apply("multiply", FLOAT32, Load(PRODUCTS, FLOAT32, shape, (1, 1, 1, 1)), number(scale))
+    score = Apply("multiply", FLOAT32, Load(PRODUCTS, FLOAT32, shape, dense_strides(shape)), number(scale))
     if scoring.softcap > 0:
         capped = Apply("tanh", FLOAT32, Apply("divide", FLOAT32, score, number(scoring.softcap)))
         score = Apply("multiply", FLOAT32, capped, number(scoring.softcap))

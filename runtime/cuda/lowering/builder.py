@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from onnx_opt.rewriter import Tensor
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT8, DType
 from onnx_opt.runtime.cuda.codegen.emitter import NeedsMemoryError
 from onnx_opt.runtime.cuda.codegen.loops import long_reductions
@@ -38,6 +39,8 @@ class Context:
     narrow: DType | None
     """The 16-bit type in which float32 activations and weights are stored, if any."""
     tf32: bool
+    float32_tensors: frozenset[Tensor] = frozenset()
+    """Those that 16 bits would spoil."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,12 @@ class Builder:
         self.tasks: list[Task] = []
         self.nodes: tuple[str, ...] = ()
         """The nodes that the next kernels are put down to. The last is the one being lowered."""
+        self.narrow = context.narrow
+        """The type in which that node's products take float32 operands, if it is another."""
+        self.sums_may_overflow = False
+        """Whether their results must stay float32."""
+        self.writable: set[Buffer] = set()
+        """State that its one reader may update in place."""
         self.notes: dict[tuple[str, str], None] = {}
         self._last_reduction: tuple[Task, Expr, Load] | None = None
 

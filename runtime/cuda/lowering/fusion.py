@@ -11,6 +11,7 @@ from onnx_opt.rewriter.ir.info import TRACKED_ELEMENTS
 from onnx_opt.runtime.support import operator_of
 
 SHAPE_READERS = ("Shape", "Size")
+_MOST_PRODUCTS = 3
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,17 @@ def fused_tensors(graph: Graph) -> set[Tensor]:
             if rejoining and len(node.outputs) == 1 and operator_of(node).pointwise:
                 ends[node] = ends[users.pop()]
     return fused
+
+
+def first_factors(nodes: Sequence[Node]) -> set[Tensor]:
+    """Tensors that only a few products read, each as its first operand."""
+
+    def is_factor(tensor: Tensor) -> bool:
+        users = {user for user in tensor.outputs if not user.is_op(*SHAPE_READERS)}
+        only_first = all(user.is_op("MatMul", "Gemm") and tensor not in user.inputs[1:] for user in users)
+        return only_first and len(users) <= _MOST_PRODUCTS
+
+    return {node.inputs[0] for node in nodes if node.is_op("MatMul", "Gemm") and is_factor(node.inputs[0])}
 
 
 def host_operands(node: Node) -> list[Tensor]:

@@ -3,41 +3,33 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
-from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES, Operands
+from onnx_opt.runtime.cuda.codegen.products import Operands
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import FLOAT8S, HALVES, Apply, Expr, Load, Reduce, Scalar, cast, walk
 from onnx_opt.runtime.cuda.ir.launches import Activation, MatmulCall
-from onnx_opt.runtime.cuda.ir.sizes import divides, round_up
+from onnx_opt.runtime.cuda.ir.sizes import round_up
 from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
-from onnx_opt.runtime.cuda.lowering import operations, quantized
+from onnx_opt.runtime.cuda.lowering import few_rows, operations, quantized
 from onnx_opt.runtime.cuda.lowering.builder import Builder
+from onnx_opt.runtime.cuda.lowering.operands import aligned, chunk_of, is_aligned, operand_type, pitch_of, stacked
 from onnx_opt.runtime.cuda.lowering.pending import Pending
 from onnx_opt.runtime.cuda.lowering.sizes import shown
 from onnx_opt.runtime.cuda.schedule import products
 from onnx_opt.runtime.cuda.schedule.products import FEW_ROWS, Product
 
 _SHORTEST_INNER = 8
-_PADDED_FROM = 16
 _MOST_LIBRARY_BATCHES = 65535
 _TENSOR_CORE_TYPES = (*HALVES, INT8, UINT8, FLOAT8S[0])
-
-
-def operand_type(builder: Builder, expr: Expr) -> DType:
-    return builder.context.narrow or FLOAT32 if expr.dtype == FLOAT32 else expr.dtype
 
 
 def is_short(inner: Dim) -> bool:
     """Shorter sums, such as the angles of a rotary embedding, are ordinary arithmetic in full precision."""
     return not isinstance(inner, Sym) and inner < _SHORTEST_INNER
-
-
-def chunk_of(dtype: DType) -> int:
-    """Elements in one of our product kernel's loads."""
-    return CHUNK_BYTES // dtype.itemsize
 
 
 def has_own_kernel(dtype: DType, *operands: Expr) -> bool:
@@ -48,40 +40,18 @@ def has_own_kernel(dtype: DType, *operands: Expr) -> bool:
 
 def pending(builder: Builder, product: Product, dtype: DType) -> Load:
     """The product's result, which is computed once it is known what follows it."""
+    is_half = product.operands.a_type.itemsize <= 2
+    if builder.sums_may_overflow and product.sum_type in HALVES:
+        product = replace(product, sum_type=FLOAT32, library=None)  # a library's results have its operands' type
     return Pending(
         rows=product.rows,
         columns=product.columns,
         pitch=product.pitch,
         sum_type=product.sum_type,
         choice=functools.partial(products.choice, builder.options, product),
-        is_quantized=product.operands.a_type.itemsize == 1,
+        is_half=is_half,
+        may_overflow_fp16=builder.sums_may_overflow,
     ).result(dtype)
-
-
-def is_aligned(expr: Expr, dtype: DType) -> bool:
-    """Whether `expr` lies in memory in this type, with its last axis in whole, aligned chunks."""
-    if not isinstance(expr, Load) or expr.pending or expr.buffer.dtype != dtype:
-        return False
-    return expr.strides[-1] == 1 and divides(chunk_of(dtype), expr.offset, expr.shape[-1], *expr.strides[:-1])
-
-
-def aligned(builder: Builder, expr: Expr, dtype: DType) -> Load:
-    """`expr`, copied unless it `is_aligned`. Zeros lengthen its last axis to whole chunks."""
-    size = round_up(expr.shape[-1], chunk_of(dtype))
-    if size != expr.shape[-1]:
-        expr = movement.padded_axis(operations.movable(builder, expr), len(expr.shape) - 1, size)
-    if isinstance(expr, Load) and is_aligned(expr, dtype):
-        return expr
-    stored = builder.copy(expr, dtype)
-    if not isinstance(expr, Load) and dtype == builder.storage_type(expr):
-        expr.stored = stored
-    return stored
-
-
-def pitch_of(columns: Dim, dtype: DType) -> Dim:
-    """Rows of an awkward length are padded, so that libraries can use their fastest kernels."""
-    awkward = dtype in HALVES and not isinstance(columns, Sym) and columns > _PADDED_FROM
-    return round_up(columns, chunk_of(dtype)) if awkward else columns
 
 
 def product(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
@@ -107,10 +77,11 @@ def product(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
     if is_short(inner) or not has_kernel:
         result = _by_reduction(builder, a, b, batch, dtype)
     elif dims.volume(b.shape[:-2]) == 1:
-        result = rows_by_matrix(builder, a, operations.reshape(builder, b, (1, *b.shape[-2:])), dtype)
+        b = operations.reshape(builder, b, (1, *b.shape[-2:]))
+        result = few_rows.product(builder, a, b, dtype) or rows_by_matrix(builder, a, b, dtype)
     else:
         a, b = (operations.broadcast(builder, x, (*batch, *x.shape[-2:])) for x in (a, b))
-        a, b = (_stacked(builder, x, (dims.volume(batch), *x.shape[-2:])) for x in (a, b))
+        a, b = (stacked(builder, x, (dims.volume(batch), *x.shape[-2:])) for x in (a, b))
         result = _planned(builder, a, b, dtype)
     return operations.reshape(builder, result, shape)
 
@@ -130,7 +101,7 @@ def _rows_by_matrix(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
     a_factors = quantized.float8_factors(a)
     b_factors = quantized.float8_factors(b)
     if a_factors and b_factors and not a_factors[1].axes and builder.context.target.has_float8:
-        sums = _planned(builder, _stacked(builder, a_factors[0], matrix), b_factors[0], FLOAT32)
+        sums = _planned(builder, stacked(builder, a_factors[0], matrix), b_factors[0], FLOAT32)
         a_scale = movement.remap(a_factors[1], sums.shape, [None, None])
         scale = Apply("multiply", FLOAT32, a_scale, movement.remap(b_factors[1], sums.shape, [None, (1, 1)]))
         return cast(Apply("multiply", FLOAT32, sums, scale), dtype)
@@ -139,7 +110,7 @@ def _rows_by_matrix(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
     is_scaled_by_item = _copied_operand(a, a_type) and movement.reshape(a, matrix) is None
     if is_scaled_by_item and has_own_kernel(a_type, a) and is_weight(b):  # as after squeeze-and-excite
         return _planned(builder, operations.reshape(builder, a, (1, *a.shape)), b, dtype)
-    a = _stacked(builder, a, matrix)
+    a = stacked(builder, a, matrix)
     if packed and not isinstance(rows, Sym) and rows <= FEW_ROWS:
         return cast(_by_teams(operations.movable(builder, a, 1), packed), dtype)
     return _planned(builder, a, b, dtype, packed)
@@ -155,16 +126,6 @@ def _by_teams(a: Expr, packed: Expr) -> Expr:
     return total
 
 
-def _stacked(builder: Builder, expr: Expr, shape: Shape) -> Expr:
-    """`expr` as a stack of matrices of this shape."""
-    dtype = operand_type(builder, expr)
-    if expr.heavy and not isinstance(expr, Load):
-        expr = builder.realize(expr) if dtype == builder.storage_type(expr) else builder.copy(expr, dtype)
-    stack = movement.reshape(expr, shape) or movement.reshape(builder.copy(expr, dtype), shape)
-    assert stack is not None
-    return stack
-
-
 def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | None = None) -> Load:
     batches = a.shape[0]
     rows = dims.volume(a.shape[1:-1])
@@ -175,7 +136,7 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | No
     # A library reads a matrix by columns as it lies, which our kernel would have to copy.
     suits_library = a_type in HALVES and dims.is_static((*a.shape, *b.shape)) and _is_few(batches)
     must_copy_b = not (is_weight(b) or packed or is_aligned(b, b_type))
-    has_kernel = has_own_kernel(a_type, a, b) and not (suits_library and must_copy_b)
+    has_kernel = has_own_kernel(a_type, a, b) and not (suits_library and must_copy_b and not builder.sums_may_overflow)
     if not has_kernel and not dims.is_static((batches, columns, inner)):
         builder.note(f"products of {a_type} in sizes that change have no tiled kernel")
     pitch = pitch_of(columns, a_type) if is_weight(b) else columns

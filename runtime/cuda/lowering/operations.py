@@ -26,6 +26,7 @@ from onnx_opt.runtime.cuda.ir.expressions import (
     Reduce,
     Scalar,
     pending_view,
+    pending_views,
     walk,
 )
 from onnx_opt.runtime.cuda.ir.guards import ShapeEnv
@@ -69,7 +70,7 @@ def broadcast(builder: Builder, expr: Expr, shape: Shape) -> Expr:
     if added < 0 or None in own:
         raise ValueError(f"the shape {shown(builder.env, expr.shape)} does not fit {shown(builder.env, shape)}")
     expr = relabelled(builder, expr, tuple(size for size in own if size is not None))
-    if (expr.heavy or expr.cost > _REPEATABLE) and dims.volume(shape) != expr.size and not _is_row_statistic(expr):
+    if (expr.heavy or expr.cost > _REPEATABLE) and dims.volume(shape) != expr.size and not is_row_statistic(expr):
         expr = movable(builder, expr)
     return movement.broadcast(expr, shape)
 
@@ -139,15 +140,23 @@ def apply(builder: Builder, function: str, dtype: DType, operands: Sequence[Expr
     operands = [broadcast(builder, operand, shape) for operand in operands]
     if (simpler := _simplified(function, dtype, operands)) is not None:
         return simpler
-    # One kernel computes one product, in one order. The latest is the likeliest to be long.
-    several = [operand.pending for operand in operands].count(None) < len(operands) - 1
-    views = [pending_view(operand) for operand in operands] if several else []
-    if several and (kept := max(filter(None, views), key=lambda view: view.buffer.product.serial, default=None)):
-        for number, view in enumerate(views):
-            if view and (view.buffer, view.strides) != (kept.buffer, kept.strides):
-                operands[number] = builder.realize(operands[number])
+    if sum(operand.pending is not None for operand in operands) > 1:
+        operands = _with_one_product(builder, operands)
     result = Apply(function, dtype, *operands)
     return builder.realize(result) if result.cost > _LARGEST or result.depth > DEEPEST else result
+
+
+def _with_one_product(builder: Builder, operands: Sequence[Expr]) -> list[Expr]:
+    """One kernel computes one product, or two partners, in one order. The latest is the likeliest to be long."""
+    reads = [{(view.buffer, view.strides) for view in pending_views(operand)} for operand in operands]
+    views = set().union(*reads)
+    kinds = {(buffer.product.partners, strides) for buffer, strides in views}
+    if len(views) < 2 or (len(views) == 2 and len(kinds) == 1 and next(iter(kinds))[0] is not None):
+        return list(operands)
+    kept = max(reads, key=lambda read: max((buffer.product.serial for buffer, _ in read), default=-1))
+    return [
+        operand if read <= kept else builder.realize(operand) for operand, read in zip(operands, reads, strict=True)
+    ]
 
 
 def broadcast_shapes(env: ShapeEnv, shapes: Sequence[Shape]) -> Shape:
@@ -163,7 +172,7 @@ def broadcast_shapes(env: ShapeEnv, shapes: Sequence[Shape]) -> Shape:
 
 
 def reducible(builder: Builder, expr: Expr) -> Expr:
-    return expr if _is_row_statistic(expr) else movable(builder, expr)
+    return expr if is_row_statistic(expr) else movable(builder, expr)
 
 
 def reduce(builder: Builder, function: Any, expr: Expr, axes: Sequence[int]) -> Expr:
@@ -257,7 +266,7 @@ def _is_magnitude(expr: Apply) -> bool:
     return expr.function == "absolute" or (expr.function == "multiply" and expr.operands[0] is expr.operands[1])
 
 
-def _is_row_statistic(expr: Expr) -> bool:
+def is_row_statistic(expr: Expr) -> bool:
     """Whether only long reductions make it heavy. A team of threads can share those."""
     if not expr.heavy:
         return False

@@ -6,7 +6,7 @@ A stage ends where a size depends on data that the device holds, or at a node wh
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
@@ -31,13 +31,14 @@ from onnx_opt.runtime.cuda.ir.guards import PinnedError, ShapeEnv
 from onnx_opt.runtime.cuda.ir.program import SizeArray
 from onnx_opt.runtime.cuda.ir.sizes import dense_strides
 from onnx_opt.runtime.cuda.ir.weights import on_host
-from onnx_opt.runtime.cuda.lowering import attention, host, operations, registry
+from onnx_opt.runtime.cuda.lowering import attention, few_rows, host, operations, registry
 from onnx_opt.runtime.cuda.lowering.analysis import DEFAULT, Call, GraphAnalysis, holds_sizes
 from onnx_opt.runtime.cuda.lowering.arrays import Traced
 from onnx_opt.runtime.cuda.lowering.builder import Builder, Context, Task
 from onnx_opt.runtime.cuda.lowering.joins import Joins
 from onnx_opt.runtime.cuda.lowering.namespace import Tracer
 from onnx_opt.runtime.cuda.lowering.requests import Request
+from onnx_opt.runtime.cuda.lowering.state import State, bundled, write_back
 
 HOST_ELEMENTS = 4096
 """Arithmetic on constants and shapes stays on the host up to this size."""
@@ -64,6 +65,7 @@ class Source:
     analysis: GraphAnalysis
     context: Context
     output_type: Callable[[DType], DType]
+    state: State = field(default_factory=State)
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Stage:
     tasks: list[Task]
     notes: tuple[tuple[str, str], ...]
     inputs: dict[Tensor, Load]
+    state: dict[Buffer, Tensor]
     results: dict[Tensor, Load]
     host_results: dict[Tensor, Value]
 
@@ -114,6 +117,9 @@ class _Pass:
     def __init__(self, source: Source, env: ShapeEnv, request: Request, mode: Mode) -> None:
         self._analysis = source.analysis
         self._output_type = source.output_type
+        self._state = source.state
+        self._state_buffers: dict[Buffer, Tensor] = {}
+        self._float32_tensors = source.context.float32_tensors
         self._env = env
         self._request = request
         self._mode = mode
@@ -127,12 +133,37 @@ class _Pass:
 
     def run(self, start: int) -> Stage:
         end = self._advance(start)
-        host_results = self._collect(end.stop)
-        tasks = _needed(self._builder.tasks, {view.buffer for view in self._results.values()})
-        notes = tuple(self._builder.notes)
+        host_results = {}
+        if not self._state.updates:
+            host_results = self._collect(end.stop)
+        elif end.stop == len(self._analysis.calls):
+            self._update_state()
+        written = {*self._state_buffers, *(view.buffer for view in self._results.values())}
+        tasks = _needed(self._builder.tasks, written)
         return Stage(
-            self._mode, start, end, self._env, self._request, tasks, notes, self._inputs, self._results, host_results
+            mode=self._mode,
+            start=start,
+            end=end,
+            env=self._env,
+            request=self._request,
+            # A step of a few tokens is all launches. Elsewhere, small kernels run side by side on streams.
+            tasks=bundled(self._builder, tasks) if self._state.updates else tasks,
+            notes=tuple(self._builder.notes),
+            inputs=self._inputs,
+            state=self._state_buffers,
+            results=self._results,
+            host_results=host_results,
         )
+
+    def _update_state(self) -> None:
+        """The request gives each output's array as that output's value."""
+        pairs = []
+        for output, source in self._state.updates.items():
+            target = self._xp.lift(self._fetch(source)) if source in self._state.resident else self._state_view(output)
+            assert isinstance(target, Load)
+            pairs.append((self._xp.lift(self._fetch(output)), target))
+        self._builder.nodes = ("the next state",)
+        write_back(self._builder, pairs)
 
     def _advance(self, start: int) -> End:
         calls = self._analysis.calls
@@ -174,9 +205,20 @@ class _Pass:
         if self._analysis.is_keyed(tensor, value):
             elements = np.array(sizes, object).reshape(value.shape) if holds_sizes(value) else value
             return host.holding(elements, dtype)
+        if tensor in self._state.resident:
+            view = self._state_view(tensor)
+            if self._state.is_updated_in_place(tensor):
+                self._builder.writable.add(view.buffer)
+            return Traced(self._xp, view)
         buffer = Buffer(self._output_type(dtype) if self._mode is Mode.BOUND else value.dtype, dims.volume(sizes))
         self._inputs[tensor] = Load(buffer, dtype, tuple(sizes), dense_strides(sizes))
         return Traced(self._xp, self._inputs[tensor])
+
+    def _state_view(self, tensor: Tensor) -> Load:
+        sizes = self._request.read(tensor)
+        buffer = Buffer(self._request.values[tensor].dtype, dims.volume(sizes), is_state=True)
+        self._state_buffers[buffer] = tensor
+        return Load(buffer, tensor.dtype or buffer.dtype, tuple(sizes), dense_strides(sizes))
 
     def _lower(self, call: Call) -> None:
         node = call.node
@@ -189,6 +231,7 @@ class _Pass:
         lineage = (name for tensor in node.inputs for name in self._lineage.get(tensor, ()))
         name = node.name or node.outputs[0].name
         self._builder.nodes = tuple(dict.fromkeys([*lineage, name]))
+        self._choose_precision(node)
         tasks_before = len(self._builder.tasks)
         results: Sequence[Value] | None
         if call.branches:
@@ -204,6 +247,12 @@ class _Pass:
         if not all(isinstance(result, Traced | SizeArray | np.ndarray) for _, result in pairs):
             raise DeclinedError("a result is no tensor")
         self._values |= {tensor: self._settled(tensor, result) for tensor, result in pairs}
+
+    def _choose_precision(self, node: Node) -> None:
+        factors = node.inputs[: 3 if node.is_op("Attention") else 2]
+        is_narrow = self._float32_tensors.isdisjoint(factors)
+        self._builder.narrow = self._builder.context.narrow if is_narrow else None
+        self._builder.sums_may_overflow = not self._float32_tensors.isdisjoint(node.outputs)
 
     def _on_host(self, call: Call, inputs: list[Value]) -> Sequence[Value] | None:
         node = call.node
@@ -236,9 +285,13 @@ class _Pass:
         if not isinstance(value, Traced):
             return value
         expr = value.expr
+        if tensor in self._float32_tensors and not isinstance(expr, Load):
+            expr.may_overflow_fp16 = True
         cheap = operations.is_cheap(expr)
-        shared = not cheap and (tensor not in self._analysis.fused or expr.depth > operations.DEEPEST)
-        if tensor in self._analysis.outputs and not (cheap and tensor.outputs):
+        is_staged = tensor in self._analysis.first_factors and few_rows.can_stage(self._builder, expr)
+        shared = not cheap and not is_staged and (tensor not in self._analysis.fused or expr.depth > operations.DEEPEST)
+        is_result = tensor in self._analysis.outputs and tensor not in self._state.updates
+        if is_result and not (cheap and tensor.outputs):
             expr = self._result(tensor, expr)
         elif (shared or expr.heavy) and (place := self._joins.place(tensor, expr)):
             expr = place

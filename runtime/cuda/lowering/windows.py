@@ -22,6 +22,7 @@ from onnx_opt.runtime.cuda.ir.sizes import ceil_div, dense_strides, divides, fix
 from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
 from onnx_opt.runtime.cuda.lowering import matmul, operations
 from onnx_opt.runtime.cuda.lowering.builder import Builder
+from onnx_opt.runtime.cuda.lowering.operands import aligned, chunk_of, operand_type
 from onnx_opt.runtime.cuda.lowering.sizes import as_shape
 from onnx_opt.runtime.cuda.schedule.products import Product
 
@@ -70,10 +71,10 @@ def pool(builder: Builder, x: Expr, geometry: Geometry, function: Any, fill: flo
 
 def convolve(builder: Builder, x: Expr, w: Expr, groups: int, geometry: Geometry, dtype: DType) -> Expr:
     """Sums of `dtype`, with zeros as padding and no bias."""
-    x_type = matmul.operand_type(builder, x)
+    x_type = operand_type(builder, x)
     filters, channels = w.shape[:2]
-    has_kernel = matmul.has_own_kernel(x_type, x) and (groups == 1 or divides(matmul.chunk_of(x_type), channels))
-    has_library = _has_library(x, x_type, groups, channels)
+    has_kernel = matmul.has_own_kernel(x_type, x) and (groups == 1 or divides(chunk_of(x_type), channels))
+    has_library = _has_library(x, x_type, groups, channels) and not (builder.sums_may_overflow and x_type in HALVES)
     if (groups > 1 and channels == 1) or matmul.is_short(dims.volume(w.shape[1:])):
         return _by_reduction(builder, x, w, groups, geometry, dtype)
     is_pointwise = groups == 1 and {*geometry.kernel, *geometry.strides} == {1} and x.shape[2:] == geometry.output
@@ -141,15 +142,15 @@ def _planned(
     has_kernel: bool,
     has_library: bool,
 ) -> Load:
-    x_type = matmul.operand_type(builder, x)
-    w_type = matmul.operand_type(builder, w)
-    chunk = matmul.chunk_of(x_type)
+    x_type = operand_type(builder, x)
+    w_type = operand_type(builder, w)
+    chunk = chunk_of(x_type)
     filters = w.shape[0]
     if has_kernel and is_weight(w) and _pairs_pixels(x, groups, geometry, chunk):
         image, weights, geometry = _paired(builder, x, w, geometry, x_type, w_type)
     else:
         if has_kernel:
-            image = matmul.aligned(builder, x, x_type)
+            image = aligned(builder, x, x_type)
         else:
             image = x if isinstance(x, Load) and _is_dense(x, x_type) else builder.copy(x, x_type)
         padded_channels = round_up(w.shape[-1], chunk) if has_kernel else w.shape[-1]
@@ -222,7 +223,7 @@ def _pairs_pixels(x: Expr, groups: int, geometry: Geometry, chunk: int) -> bool:
 def _paired(
     builder: Builder, x: Expr, w: Any, geometry: Geometry, x_type: DType, w_type: DType
 ) -> tuple[Load, Load, Geometry]:
-    chunk = matmul.chunk_of(x_type)
+    chunk = chunk_of(x_type)
     shift = fixed(geometry.before[-1]) % 2
     width = (geometry.kernel[-1] + shift + 1) // 2
     pairs = dims.ceil_div(x.shape[-2], 2)

@@ -1,4 +1,4 @@
-"""Gives every buffer that is no weight a place in one arena, by its lifetime."""
+"""Gives every buffer that is neither a weight nor state a place in one arena, by its lifetime."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Lifetimes:
         end = 0
         for end, buffers in uses:
             for buffer in buffers:
-                if not buffer.contents:
+                if buffer.is_in_arena:
                     times[buffer] = times.get(buffer, (end, end))[0], end
         for buffer in last:
             times[buffer] = times.get(buffer, (0, 0))[0], end + 1

@@ -54,6 +54,7 @@ def plan(device: Device, tuner: Tuner, stage: Stage, ranges: coverage.Ranges, *,
         notes=stage.notes,
         signature=signature,
         inputs=inputs,
+        state=stage.state,
         results=stage.results,
         host_results=stage.host_results,
         table=sizes_read(launches),
@@ -65,7 +66,8 @@ def plan(device: Device, tuner: Tuner, stage: Stage, ranges: coverage.Ranges, *,
     )
     levels = streams.levels(steps)
     is_small = layout.offsets(hint)[1] <= _SMALL_ARENA and len(steps) <= _MOST_BRANCHED_STEPS
-    if not tunes or not is_small or len(set(levels)) == len(steps):
+    # Streams order a step after those that write what it reads, but not after those that read what it overwrites.
+    if not tunes or stage.state or not is_small or len(set(levels)) == len(steps):
         return [serial]
     timed = sorted(zip(levels, steps, strict=True), key=lambda pair: pair[0])
     ordered = [step for _, step in timed]

@@ -22,7 +22,9 @@ def choice(options: Options, heads: Heads, view: Load, expr: Expr, out: Load) ->
     """`expr` reads the attention's results through `view`."""
     copies: dict[Expr, Any] = {}
     expr = snapshot(expr, copies)
-    heads = replace(heads, score=snapshot(heads.score, copies))
+    heads = replace(
+        heads, score=snapshot(heads.score, copies), lengths=heads.lengths and snapshot(heads.lengths, copies)
+    )
 
     def generate(split: Split) -> Parts:
         return [options.memo.kernel(attention.kernel, heads, view.buffer, expr, out, split, options.target)]
@@ -30,13 +32,14 @@ def choice(options: Options, heads: Heads, view: Load, expr: Expr, out: Load) ->
     def candidates(point: Point) -> Mapping[str, Candidate]:
         return {repr(split): functools.partial(generate, split) for split in _splits(heads, options.target, point)}
 
-    operands = (heads.q, heads.k, heads.v, heads.score, expr)
+    operands = (heads.q, heads.k, heads.v, heads.score, expr, *filter(None, [heads.lengths]))
     return Choice(
         problem=repr(([*map(signature, operands)], heads.past is None)),
         work=heads.flops,
         candidates=candidates,
         reads=buffers_read(*operands),
         writes={out.buffer},
+        lengths=buffers_read(heads.lengths) if heads.lengths else set(),
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from onnx_opt.rewriter.ir.dims import Dim
+from onnx_opt.runtime.cuda.codegen.bundles import Write
 from onnx_opt.runtime.cuda.codegen.memo import KernelMemo
 from onnx_opt.runtime.cuda.ir.expressions import Buffer
 from onnx_opt.runtime.cuda.ir.launches import Kernel, LibraryCall
@@ -40,9 +41,25 @@ class Choice:
     last_resort: Candidate | None = None
     reads: set[Buffer]
     writes: set[Buffer]
+    bundle: tuple[Write, ...] = ()
+    """What it writes, if it is pointwise and could share a launch."""
+    lengths: set[Buffer] = field(default_factory=set)
+    """Buffers of counts that bound its work. A trial must find large ones there."""
     _generated: dict[str, Parts] = field(default_factory=dict)
 
     def parts(self, label: str, candidate: Candidate) -> Parts:
         if label not in self._generated:
             self._generated[label] = candidate()
         return self._generated[label]
+
+
+def only(kernel: Kernel, *, reads: set[Buffer], bundle: tuple[Write, ...] = ()) -> Choice:
+    """A choice with nothing to tune."""
+    return Choice(
+        problem=kernel.name,
+        work=kernel.blocks,
+        candidates=lambda _: {kernel.name: lambda: [kernel]},
+        reads=reads,
+        writes=set(kernel.writes),
+        bundle=bundle,
+    )

@@ -9,6 +9,7 @@ from typing import Any
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Dim, Sym
 from onnx_opt.runtime.cuda.codegen import loops
+from onnx_opt.runtime.cuda.codegen.bundles import Write
 from onnx_opt.runtime.cuda.codegen.emitter import NeedsMemoryError, vector_width
 from onnx_opt.runtime.cuda.codegen.loops import Rows, TeamShape, Tile
 from onnx_opt.runtime.cuda.ir import movement
@@ -53,6 +54,7 @@ def _choice(options: Options, expr: Expr, out: Load, sequel: tuple[Expr, Load] |
         work=rows.longest.source.size if rows else out.size,
         candidates=candidates,
         reads=buffers_read(expr),
+        bundle=() if expr.heavy else (Write(expr, out),),
         writes={out.buffer, sequel[1].buffer} if sequel else {out.buffer},
     )
     usual = shapes(typical)[0]

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from onnx_opt.runtime import arena
 from onnx_opt.runtime.cuda.driver.cache import DiskCache
 from onnx_opt.runtime.cuda.driver.device import Action, Memory
@@ -21,6 +23,7 @@ _MATMUL_VARIANTS = 8
 _PADDED_MATMUL_VARIANTS = 4
 _CONV_VARIANTS = 3
 _REPEATS = 4
+_LARGE_LENGTH = 2**30 - 1
 _LAST_RESORT = "last resort"
 _PADDING_COST = 1.1
 """A library computes the rows up to its range's limit, where our kernels compute only those that there are."""
@@ -62,7 +65,7 @@ class Tuner:
             if key not in picks:
                 picks[key] = self._recorded(key, question)
                 if picks[key] is None and len(trial := dict(self._all_launches(question))) > 1:
-                    trials[key] = question.point, trial
+                    trials[key] = question, trial
         for key, pick in self._fastest(trials).items():
             picks[key] = pick
             self._disk.put(key, json.dumps(pick).encode())
@@ -101,12 +104,12 @@ class Tuner:
             launches = [part if isinstance(part, Kernel) else LibraryLaunch(part, variant) for part in parts]
             yield Pick(label, variant), launches
 
-    def _fastest(self, trials: Mapping[str, tuple[Point, Mapping[Pick, list[Launch]]]]) -> dict[str, Pick]:
+    def _fastest(self, trials: Mapping[str, tuple[Question, Mapping[Pick, list[Launch]]]]) -> dict[str, Pick]:
         if not trials:
             return {}
         runs = {
-            key: {pick: _Run(self._loader, launches, point) for pick, launches in trial.items()}
-            for key, (point, trial) in trials.items()
+            key: {pick: _Run(self._loader, launches, question) for pick, launches in trial.items()}
+            for key, (question, trial) in trials.items()
         }
         every_run = [run for trial in runs.values() for run in trial.values()]
         self._loader.load(launch for run in every_run for launch in run.launches)
@@ -116,7 +119,7 @@ class Tuner:
         fastest = {}
         with self._device.ignoring_faults():
             for key, trial in runs.items():
-                point = trials[key][0]
+                point = trials[key][0].point
                 if point not in cells:
                     cells[point] = [point(size) for size in table.sizes]
                 table.fill(tuple(cells[point]))
@@ -131,9 +134,10 @@ class Tuner:
 class _Run:
     """One candidate's launches at one point, on memory that holds anything."""
 
-    def __init__(self, loader: Loader, launches: Sequence[Launch], point: Point) -> None:
+    def __init__(self, loader: Loader, launches: Sequence[Launch], question: Question) -> None:
         self._loader = loader
-        self._point = point
+        self._point = point = question.point
+        self._lengths = question.choice.lengths
         is_padded = any(isinstance(launch, LibraryLaunch) and launch.padded_rows for launch in launches)
         self.handicap = _PADDING_COST if is_padded else 1
         self.launches = [launch.fitted_to(point) for launch in launches]
@@ -148,6 +152,11 @@ class _Run:
                 self.size += arena.aligned(buffer.bytes_of(point(buffer.size)))
 
     def captured(self, scratch: Memory, table: SizeTable) -> Action:
+        device = self._loader.device
+        for buffer in self._lengths & self._offsets.keys():
+            count = self._point(buffer.size)
+            array = device.view(scratch, self._offsets[buffer], buffer.dtype, (count,), (1,))
+            device.write(array, np.full(count, _LARGE_LENGTH).astype(buffer.dtype))
         linker = Linker(self._loader, scratch, self._offsets, table)
         actions = [
             linker.kernel(launch, self._point(launch.blocks))
@@ -155,7 +164,7 @@ class _Run:
             else linker.library(launch, self._workspace)
             for launch in self.launches
         ]
-        return self._loader.device.capture(actions * _REPEATS)
+        return device.capture(actions * _REPEATS)
 
 
 def _variants_to_try(call: LibraryCall) -> int:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnx_opt import load
+from onnx_opt import Session, load
 from onnx_opt.passes.analysis.storage import float32_tensors
 from onnx_opt.passes.prepare.preparation import prepare
 from onnx_opt.runtime.cpu.engine import CpuEngine
@@ -55,3 +55,8 @@ def test_an_engine_that_narrows_by_itself_is_explained_in_float32():
     watch = OverflowWatch(model.graph, float32_tensors(model.graph, "fp16"))
     with pytest.warns(RuntimeWarning, match="the tensor 'hidden'"):
         watch.check({model.graph.inputs[0]: np.float32([[5e3, 2]])}, [np.float32([[np.nan, np.nan]])])
+
+
+def test_a_session_names_the_tensor():
+    with pytest.warns(RuntimeWarning, match="the tensor 'hidden'"):
+        Session(parse(MODEL), precision="fp16").run(None, {"x": np.float32([[5e3, 2]])})

@@ -83,7 +83,6 @@ def test_only_the_residual_stream_of_t5_stays_wide():
         assert_same(Session(result).run(None, feed), run_onnxruntime(model, feed), 5e-3)
 
 
-@pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_session_holds_the_residual_stream_of_t5(device):
     model, feeds = BUILDERS["t5"]()
     session = Session(model, device=device, precision="fp16")

@@ -69,6 +69,17 @@ PRODUCTS = {
     "weights-int4-ragged": "float[3,50] x | int4[50,9] w, float[2,9] s"
     "| d = DequantizeLinear<axis=0, block_size=32>(w, s) y = MatMul(x, d)",
     "weights-int8": "float[20,64] x | int8[64,24] w, float[24] s | d = DequantizeLinear(w, s) y = MatMul(x, d)",
+    "few-rows": "float[13,1608] x, float[13,75] r | float[1608,75] w | t = MatMul(x, w) y = Add(t, r)",
+    "few-rows-gated": "float[3,1,320] x | float[320] g, float[320,72] w, float[320,72] v | n = RMSNormalization(x, g)"
+    "a = MatMul(n, w) b = MatMul(n, v) s = Sigmoid(a) t = Mul(a, s) y = Mul(t, b)",
+    "few-rows-thrice": "float[1,256] x | float[256] g, float[256,64] w, float[256,64] v, float[256,64] u"
+    "| n = LayerNormalization(x, g) a = MatMul(n, w) b = MatMul(n, v) c = MatMul(n, u) t = Mul(a, b) y = Sub(t, c)",
+    "few-rows-wide": "float[2,8,256] x | float[256,136] w, float[256,136] v"
+    "| a = MatMul(x, w) b = MatMul(x, v) t = Mul(a, b) y = Transpose<perm=[1,0,2]>(t)",
+    "few-rows-int4": "float[2,2080] x | int4[2080,64] w, float[65,64] s"
+    "| d = DequantizeLinear<axis=0, block_size=32>(w, s) y = MatMul(x, d)",
+    "few-rows-int8": "float[9,272] x | uint8[272,70] w, float[70] s, uint8[70] z"
+    "| d = DequantizeLinear(w, s, z) y = MatMul(x, d)",
     "float8": "float[20,64] x | float8e4m3fn[64,24] w, float[24] s, float a = {0.01}"
     "| q = QuantizeLinear<output_dtype=17>(x, a) e = DequantizeLinear(q, a)"
     "d = DequantizeLinear(w, s) y = MatMul(e, d)",

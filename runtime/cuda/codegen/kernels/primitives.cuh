@@ -64,6 +64,13 @@ DEVICE void await_previous_kernel() {
 #endif
 }
 
+// The address and the size are multiples of 16. It helps only a kernel that starts early.
+DEVICE void prefetch_to_l2(const void* source, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+#endif
+}
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Sixteen bytes from global to shared memory, or zeros if not `inside`.

@@ -5,6 +5,7 @@
 #include "fibers.h"
 #include "product.cuh"
 #include "attention.cuh"
+#include "few_rows.cuh"
 
 #ifndef INSTANCE
 #define INSTANCE extern template

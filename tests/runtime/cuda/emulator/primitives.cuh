@@ -33,6 +33,9 @@ inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline void release_next_kernel() {}
 inline void await_previous_kernel() {}
+inline void prefetch_to_l2(const void* source, u32 bytes) {
+  if (size_t(source) % 16 || bytes % 16) abort();
+}
 inline void __syncthreads() { emulator::wait(emulator::blocks[blockIdx.y], emulator::threads); }
 
 template <class T>

@@ -1,0 +1,74 @@
+// A product of up to 16 rows with weights, whose time goes into reading those.
+//
+// The weights go straight from memory into registers, as the tensor cores' first operand. A block takes LINES * 8 of
+// their rows, and its warps share the inner axis. A sum does not depend on its order, so a thread's SPAN neighbouring
+// elements can stand for the scattered ones that the instruction expects.
+#pragma once
+#include "common.cuh"
+
+template <int COUNT>
+DEVICE void load_fragment(u32 (&words)[COUNT], const void* source, bool inside) {
+  const auto loaded = load_words<4 * COUNT>(source, inside);
+  LANES(COUNT) words[lane] = loaded.items[lane];
+}
+
+template <class T, int COUNT>
+DEVICE void pack_fragment(u32 (&words)[COUNT], const float (&values)[2 * COUNT]) {
+  LANES(COUNT) words[lane] = T::pair(values[2 * lane], values[2 * lane + 1]);
+}
+
+// GROUPS is the number of rows in eights, and AHEAD how many turns of weights are on their way at once.
+template <class T, int WARPS, int LINES, int GROUPS, int SPAN, int TURNS, int AHEAD>
+struct FewRows {
+  static constexpr int WORDS = SPAN / 2;
+  using Weights = u32[LINES][WORDS];
+  Weights held[AHEAD];
+  float sums[LINES / 2][GROUPS][4];
+
+  static DEVICE idx piece(int turn) { return (turn * WARPS + threadIdx.x / 32) * 4 + threadIdx.x % 4; }
+  static DEVICE idx own_line() { return threadIdx.x % 32 / 4; }
+
+  // Weights do not depend on the kernel before, so this comes ahead of the wait for it.
+  template <class Fetch>
+  DEVICE void begin(Fetch fetch) {
+    release_next_kernel();
+    UNROLL for (int turn = 0; turn < AHEAD; ++turn) fetch(piece(turn), held[turn]);
+  }
+
+  template <class Fetch, class Inputs>
+  DEVICE void multiply(Fetch fetch, Inputs inputs) {
+    UNROLL for (int pair = 0; pair < LINES / 2; ++pair) UNROLL for (int group = 0; group < GROUPS; ++group)
+      LANES(4) sums[pair][group][lane] = 0;
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+      Weights& w = held[turn % AHEAD];
+      UNROLL for (int group = 0; group < GROUPS; ++group) {
+        u32 x[WORDS];
+        inputs(8 * group + own_line(), piece(turn), x);
+        UNROLL for (int pair = 0; pair < LINES / 2; ++pair) UNROLL for (int at = 0; at < WORDS; at += 2) {
+          const u32 a[4] = {w[2 * pair][at], w[2 * pair + 1][at], w[2 * pair][at + 1], w[2 * pair + 1][at + 1]};
+          warp_mma((T*)0, (T*)0, sums[pair][group], a, x[at], x[at + 1]);
+        }
+      }
+      if (turn + AHEAD < TURNS) fetch(piece(turn + AHEAD), w);
+    }
+  }
+
+  // Line i belongs to matrix i % MATRICES. `write(row, column, values)` takes one sum from each matrix.
+  template <int MATRICES, int ROWS, class Write>
+  DEVICE void finish(u8* shared, Write write) {
+    constexpr int COLUMNS = 8 * LINES / MATRICES;
+    auto* partial = reinterpret_cast<float(*)[ROWS][8 * LINES]>(shared);
+    UNROLL for (int line = 0; line < LINES; ++line) UNROLL for (int group = 0; group < GROUPS; ++group) LANES(2) {
+      const int row = 8 * group + threadIdx.x % 4 * 2 + lane;
+      if (row < ROWS) partial[threadIdx.x / 32][row][8 * line + own_line()] = sums[line / 2][group][line % 2 * 2 + lane];
+    }
+    __syncthreads();
+    for (int at = threadIdx.x; at < ROWS * COLUMNS; at += 32 * WARPS) {
+      const int row = at / COLUMNS, column = at % COLUMNS;
+      float values[MATRICES] = {};
+      UNROLL for (int warp = 0; warp < WARPS; ++warp)
+        LANES(MATRICES) values[lane] += partial[warp][row][(column / 8 * MATRICES + lane) * 8 + column % 8];
+      write(row, column, values);
+    }
+  }
+};

@@ -1,0 +1,59 @@
+"""Brings the operands of products into the forms that kernels read."""
+
+from __future__ import annotations
+
+from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
+from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
+from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES
+from onnx_opt.runtime.cuda.ir import movement
+from onnx_opt.runtime.cuda.ir.expressions import HALVES, Expr, Load
+from onnx_opt.runtime.cuda.ir.sizes import divides, round_up
+from onnx_opt.runtime.cuda.lowering import operations
+from onnx_opt.runtime.cuda.lowering.builder import Builder
+
+_PADDED_FROM = 16
+
+
+def operand_type(builder: Builder, expr: Expr) -> DType:
+    return builder.narrow or FLOAT32 if expr.dtype == FLOAT32 else expr.dtype
+
+
+def chunk_of(dtype: DType) -> int:
+    """Elements in one of our product kernel's loads."""
+    return CHUNK_BYTES // dtype.itemsize
+
+
+def is_aligned(expr: Expr, dtype: DType) -> bool:
+    """Whether `expr` lies in memory in this type, with its last axis in whole, aligned chunks."""
+    if not isinstance(expr, Load) or expr.pending or expr.buffer.dtype != dtype:
+        return False
+    return expr.strides[-1] == 1 and divides(chunk_of(dtype), expr.offset, expr.shape[-1], *expr.strides[:-1])
+
+
+def aligned(builder: Builder, expr: Expr, dtype: DType) -> Load:
+    """`expr`, copied unless it `is_aligned`. Zeros lengthen its last axis to whole chunks."""
+    size = round_up(expr.shape[-1], chunk_of(dtype))
+    if size != expr.shape[-1]:
+        expr = movement.padded_axis(operations.movable(builder, expr), len(expr.shape) - 1, size)
+    if isinstance(expr, Load) and is_aligned(expr, dtype):
+        return expr
+    stored = builder.copy(expr, dtype)
+    if not isinstance(expr, Load) and dtype == builder.storage_type(expr):
+        expr.stored = stored
+    return stored
+
+
+def pitch_of(columns: Dim, dtype: DType) -> Dim:
+    """Rows of an awkward length are padded, so that libraries can use their fastest kernels."""
+    awkward = dtype in HALVES and not isinstance(columns, Sym) and columns > _PADDED_FROM
+    return round_up(columns, chunk_of(dtype)) if awkward else columns
+
+
+def stacked(builder: Builder, expr: Expr, shape: Shape) -> Expr:
+    """`expr` as a stack of matrices of this shape."""
+    dtype = operand_type(builder, expr)
+    if expr.heavy and not isinstance(expr, Load):
+        expr = builder.realize(expr) if dtype == builder.storage_type(expr) else builder.copy(expr, dtype)
+    stack = movement.reshape(expr, shape) or movement.reshape(builder.copy(expr, dtype), shape)
+    assert stack is not None
+    return stack
