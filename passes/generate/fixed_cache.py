@@ -152,6 +152,11 @@ class FixedCache:
         substitute(node.outputs[0], result)
 
     def _by_head(self, x: Tensor, heads: Dim) -> Tensor:
+        rotary = x.producer
+        if rotary and rotary.is_op("RotaryEmbedding") and rotary.attrs.get("num_heads") == heads:
+            # Heads that are never merged need no memory between the rotation and its reader.
+            operands = (self._by_head(rotary.inputs[0], heads), *rotary.inputs[1:])
+            return self._builder.op("RotaryEmbedding", *operands, **rotary.attrs)
         size = x.info.dims[2] // heads
         assert isinstance(heads, int)
         split = self._builder.op("Reshape", x, [0, 0, heads, size if isinstance(size, int) else -1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from onnx_opt.rewriter.ir import dims
@@ -27,14 +28,15 @@ PRODUCTS = Buffer(FLOAT32, 0)
 class Heads:
     """The views are [batch, heads, length, size], and `score` is [batch, heads, queries, keys]."""
 
-    q: Load
+    q: Expr
+    """A view, unless there is only one query."""
     k: Load
     v: Load
     score: Expr
     past: Dim | None
     """If it is causal, how far past its own position a query sees."""
     lengths: Expr | None = None
-    """For each item of the batch, in any shape, how many keys count. `past` is then added to that."""
+    """For each item of the batch, how many keys count. `past` is then added to that."""
 
     @property
     def flops(self) -> Dim:
@@ -52,7 +54,7 @@ class Split:
     """How many blocks of a cluster share the keys."""
 
     def shared_bytes(self, heads: Heads) -> int:
-        key_panels = _panels(heads.q)
+        key_panels = _panels(heads.k)
         value_panels = _panels(heads.v)
         tiles = QUERIES_OF_A_WARP * self.warps * key_panels + 2 * self.keys * (key_panels + value_panels)
         partial_results = 32 * self.warps * 16 * (8 * value_panels + 1) if self.split_k > 1 else 0
@@ -67,19 +69,14 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
     grid = (batch, count, dims.ceil_div(queries, QUERIES_OF_A_WARP * split.warps))
     item, own_head, block = code.split(BLOCK, grid)
     shared_head = Index.of(code.define("idx", f"({code.text(own_head)}) / {code.integer(count // key_heads)}"))
+    assert isinstance(heads.q, Load)
     ctype = storage_type(heads.q.buffer.dtype)
 
     def rows(view: Load, head_index: Index, length: str) -> str:
         start = f"{code.pointer(view)[0]} + ({code.text(combine([item, head_index], view.strides[:2]))})"
         return f"{{{start}, {code.integer(view.strides[2])}, {length}}}"
 
-    with code.block("const auto score = [&](idx query, idx pair, bool whole, float* products) {", "};"):
-        code.width = 2
-        code.substitutes = {PRODUCTS: f"products[{LANE}]"}
-        key = Index.of("pair", 2)._replace(lane=1)
-        exists = code.define("bool", f"whole || {code.within(key, keys)}")
-        score = code.value(heads.score, [item, own_head, Index.of("query"), key], exists)
-        code.statement(f"products[{LANE}] = {score};")
+    write_score(code, heads, lambda: [item, own_head, Index.of("query")])
     with code.block(f"const auto write = [&](idx query, idx piece, const {ctype} (&values)[8]) {{", "};"):
         code.width = 8
         code.substitutes = {results: code.define("float", f"values[{LANE}]")}
@@ -93,7 +90,7 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
     if heads.lengths:
         code.width = 1
         code.line("follow_previous_kernel();")
-        length = code.value(heads.lengths, code.split(code.define("idx", code.text(item)), heads.lengths.shape))
+        length = code.value(heads.lengths, [item])
         # Any length is safe. Past these bounds, another changes nothing.
         length = code.define(
             "idx", f"op::minimum<i64>(op::maximum<i64>({length}, 0), {filled} + {code.integer(queries)})"
@@ -117,6 +114,16 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
         shared_bytes=shared,
     )
     return replace(result, split_k=split.split_k, flops=heads.flops, arithmetic="16-bit")
+
+
+def write_score(code: Emitter, heads: Heads, place: Callable[[], list[Index]]) -> None:
+    """`place` gives the item, the head and the query, where the variable `query` is in scope."""
+    with code.block("const auto score = [&](idx query, idx pair, bool whole, float* products) {", "};"):
+        code.width = 2
+        code.substitutes = {PRODUCTS: f"products[{LANE}]"}
+        key = Index.of("pair", 2)._replace(lane=1)
+        exists = code.define("bool", f"whole || {code.within(key, heads.k.shape[2])}")
+        code.statement(f"products[{LANE}] = {code.value(heads.score, [*place(), key], exists)};")
 
 
 def _panels(view: Load) -> int:

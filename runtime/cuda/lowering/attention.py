@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
 from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32, DType
 from onnx_opt.rewriter.ops.nn.attention import Scoring
@@ -24,12 +25,12 @@ from onnx_opt.runtime.cuda.ir.expressions import (
     pending_view,
     walk,
 )
-from onnx_opt.runtime.cuda.ir.sizes import dense_strides, fixed
+from onnx_opt.runtime.cuda.ir.sizes import fixed
 from onnx_opt.runtime.cuda.lowering import operations
 from onnx_opt.runtime.cuda.lowering.builder import Builder
 from onnx_opt.runtime.cuda.lowering.operands import aligned, operand_type
 from onnx_opt.runtime.cuda.lowering.pending import Pending
-from onnx_opt.runtime.cuda.schedule import attention
+from onnx_opt.runtime.cuda.schedule import attention, single_query
 
 _LARGEST_HEAD = 256
 _HEADS_AND_QUERIES = 0b110
@@ -65,44 +66,29 @@ def attend(
         raise DeclinedError("its operands are empty, or are broadcast over the batch")
     k = operations.conformed(builder, k, (batch, *k.shape[1:3], head), "the keys")
     v = operations.conformed(builder, v, (*k.shape[:3], value_head), "the values")
-    q_view, k_view, v_view = (aligned(builder, builder.realize(x) if x.heavy else x, dtype) for x in (q, k, v))
-    heads = Heads(q_view, k_view, v_view, *_score(builder, scoring, masks, (*q.shape[:3], k.shape[2]), fixed(head)))
+    k_view, v_view = (_in_memory(builder, x, dtype) for x in (k, v))
+    heads = Heads(q, k_view, v_view, *_score(builder, scoring, masks, (*q.shape[:3], k.shape[2]), fixed(head)))
     if filled:
         if heads.past is not None:
             raise DeclinedError("it has both lengths and a causal mask")
         lengths = operations.movable(builder, filled.lengths)
         heads = replace(heads, lengths=lengths, past=-queries if filled.is_causal and queries != 1 else None)
-    if attention.smallest_split(heads, builder.context.target) is None:
+    if queries == 1 and heads.past is None and dims.is_static((count, k.shape[1])):
+        choice = functools.partial(
+            single_query.choice, builder.options, replace(heads, q=operations.movable(builder, q))
+        )
+    elif attention.smallest_split(heads, builder.context.target):
+        choice = functools.partial(attention.choice, builder.options, replace(heads, q=_in_memory(builder, q, dtype)))
+    else:
         raise DeclinedError("its heads do not fit this GPU's shared memory")
-    if grouped := _groups_as_queries(heads):
-        return operations.reshape(builder, _pending(builder, grouped, dtype, q.dtype), (batch, count, 1, value_head))
-    result = operations.reshape(builder, _pending(builder, heads, dtype, q.dtype), (batch, queries, count, value_head))
+    columns = count * value_head
+    merged = Pending(rows=batch * queries, columns=columns, pitch=columns, sum_type=dtype, choice=choice)
+    result = operations.reshape(builder, merged.result(q.dtype), (batch, queries, count, value_head))
     return movement.transpose(result, [0, 2, 1, 3])
 
 
-def _pending(builder: Builder, heads: Heads, stored: DType, dtype: DType) -> Load:
-    batch, count, queries, _ = heads.q.shape
-    columns = count * heads.v.shape[3]
-    choice = functools.partial(attention.choice, builder.options, heads)
-    return Pending(rows=batch * queries, columns=columns, pitch=columns, sum_type=stored, choice=choice).result(dtype)
-
-
-def _groups_as_queries(heads: Heads) -> Heads | None:
-    """With one query, the heads that share their keys become queries of one head, so that those are read once."""
-    batch, count, queries, head = heads.q.shape
-    _, key_heads, keys, value_head = heads.v.shape
-    if queries != 1 or count == key_heads or heads.past is not None:
-        return None
-    items = batch * key_heads
-    group = count // key_heads
-    q = movement.reshape(heads.q, (items, 1, group, head))
-    k = movement.reshape(heads.k, (items, 1, keys, head))
-    v = movement.reshape(heads.v, (items, 1, keys, value_head))
-    score = movement.reshape(heads.score, (items, 1, group, keys))
-    if q is None or k is None or v is None or score is None:
-        return None
-    lengths = heads.lengths and movement.remap(heads.lengths, (batch, key_heads), [(0, 1), None])
-    return Heads(q, k, v, score, None, lengths)
+def _in_memory(builder: Builder, x: Expr, dtype: DType) -> Load:
+    return aligned(builder, builder.realize(x) if x.heavy else x, dtype)
 
 
 def _score(
@@ -114,7 +100,7 @@ def _score(
         return Scalar(value, FLOAT32, shape)
 
     scale = 1 / math.sqrt(head) if scoring.scale is None else scoring.scale
-    score = Apply("multiply", FLOAT32, Load(PRODUCTS, FLOAT32, shape, dense_strides(shape)), number(scale))
+    score = Apply("multiply", FLOAT32, Load(PRODUCTS, FLOAT32, shape, (1, 1, 1, 1)), number(scale))
     if scoring.softcap > 0:
         capped = Apply("tanh", FLOAT32, Apply("divide", FLOAT32, score, number(scoring.softcap)))
         score = Apply("multiply", FLOAT32, capped, number(scoring.softcap))

@@ -12,6 +12,9 @@ from onnx_opt.runtime.cuda.lowering import operations
 from onnx_opt.runtime.cuda.lowering.builder import Builder, Task
 from onnx_opt.runtime.cuda.lowering.fusion import SHAPE_READERS
 from onnx_opt.runtime.cuda.schedule import bundles
+from onnx_opt.runtime.cuda.schedule.choices import Choice
+
+_MOST_TAKEN_OVER = 2
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,37 @@ def write_back(builder: Builder, pairs: list[tuple[Expr, Load]]) -> None:
 
 
 def bundled(builder: Builder, tasks: list[Task]) -> list[Task]:
+    """The same work in fewer launches."""
     joined: list[Task] = []
-    for task in tasks:
+    for task in _with_writes_taken_over(tasks):
         if joined and bundles.can_join(joined[-1].choice, task.choice):
             earlier = joined.pop()
-            choice = bundles.choice(builder.options, (*earlier.choice.bundle, *task.choice.bundle))
-            task = Task(choice, tuple(dict.fromkeys(earlier.nodes + task.nodes)))
+            task = _together(
+                bundles.choice(builder.options, (*earlier.choice.bundle, *task.choice.bundle)), earlier, task
+            )
         joined.append(task)
     return joined
+
+
+def _with_writes_taken_over(tasks: list[Task]) -> list[Task]:
+    kept: list[Task] = []
+    for task in tasks:
+        for count in range(min(_MOST_TAKEN_OVER, len(kept)), -1, -1) if task.choice.taking_over else ():
+            start = len(kept) - count
+            if choice := _taking_over(task.choice, kept[start:], kept[:start]):
+                task = _together(choice, *kept[start:], task)
+                del kept[start:]
+                break
+        kept.append(task)
+    return kept
+
+
+def _taking_over(choice: Choice, taken: list[Task], earlier: list[Task]) -> Choice | None:
+    if not choice.taking_over or not all(task.choice.bundle for task in taken):
+        return None
+    writes = [write for task in taken for write in task.choice.bundle]
+    return choice.taking_over(writes, {buffer for task in earlier for buffer in task.choice.writes})
+
+
+def _together(choice: Choice, *tasks: Task) -> Task:
+    return Task(choice, tuple(dict.fromkeys(node for task in tasks for node in task.nodes)))

@@ -20,11 +20,7 @@ _MANY_WARPS = 8
 
 def choice(options: Options, heads: Heads, view: Load, expr: Expr, out: Load) -> Choice:
     """`expr` reads the attention's results through `view`."""
-    copies: dict[Expr, Any] = {}
-    expr = snapshot(expr, copies)
-    heads = replace(
-        heads, score=snapshot(heads.score, copies), lengths=heads.lengths and snapshot(heads.lengths, copies)
-    )
+    heads, expr = snapshots(heads, expr)
 
     def generate(split: Split) -> Parts:
         return [options.memo.kernel(attention.kernel, heads, view.buffer, expr, out, split, options.target)]
@@ -41,6 +37,13 @@ def choice(options: Options, heads: Heads, view: Load, expr: Expr, out: Load) ->
         writes={out.buffer},
         lengths=buffers_read(heads.lengths) if heads.lengths else set(),
     )
+
+
+def snapshots(heads: Heads, expr: Expr) -> tuple[Heads, Expr]:
+    copies: dict[Expr, Any] = {}
+    lengths = heads.lengths and snapshot(heads.lengths, copies)
+    heads = replace(heads, q=snapshot(heads.q, copies), score=snapshot(heads.score, copies), lengths=lengths)
+    return heads, snapshot(expr, copies)
 
 
 def smallest_split(heads: Heads, target: Target) -> Split | None:
@@ -61,10 +64,5 @@ def _splits(heads: Heads, target: Target, point: Point) -> list[Split]:
         found.append(larger)
     if target.has_warpgroups and batch * count * ceil_div(queries, queries_of_a_block) < 3 * target.multiprocessors:
         turns = ceil_div(point(heads.k.shape[2]), smallest.keys)
-        found += [
-            replace(split, split_k=split_k)
-            for split in found
-            for split_k in (2, 3, 4, 8)
-            if split_k <= turns and (split_k < 8 or split.warps == _FEW_WARPS)
-        ]
+        found += [replace(split, split_k=split_k) for split in found for split_k in (2, 3, 4) if split_k <= turns]
     return found

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -45,6 +45,8 @@ class Choice:
     """What it writes, if it is pointwise and could share a launch."""
     lengths: set[Buffer] = field(default_factory=set)
     """Buffers of counts that bound its work. A trial must find large ones there."""
+    taking_over: Callable[[Sequence[Write], Set[Buffer]], Choice | None] | None = None
+    """The same with the writes just before it, if its kernel can make them. It is told all that is written earlier."""
     _generated: dict[str, Parts] = field(default_factory=dict)
 
     def parts(self, label: str, candidate: Candidate) -> Parts:

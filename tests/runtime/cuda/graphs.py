@@ -93,6 +93,11 @@ PRODUCTS = {
     "attention-bias": "float[3,2,70,16] q, float[3,2,70,16] k, float[1,70,70,2] b, bool[3,1,1,70] m | float f = {-3e38}"
     "| e = Tanh(b) t = Transpose<perm=[0,3,1,2]>(e) s = Where(m, t, f)"
     "a = Attention(q, k, k, s) y = Attention(a, k, q, s)",
+    "one-query-long": "float[2,6,1,64] q, float[2,2,531,64] k, float[2,2,531,64] v, bool[2,6,1,531] m |"
+    "| s = Tanh(q) t = Attention(s, k, v, m) y = Relu(t)",
+    "one-query-many-heads": "float[1,1,440] q, float[1,37,40] k, float[1,37,72] v |"
+    "| y = Attention<q_num_heads=11, kv_num_heads=1>(q, k, v)",
+    "one-query-wide": "float[2,2,1,256] q, float[2,2,70,256] k | | y = Attention(q, k, k)",
     "attention-cache": "float[1,2,3,16] q, float[1,1,3,16] k, float[1,1,3,16] v, float[3,69] m, float[1,1,66,16] pk,"
     "float[1,1,66,16] pv | | y, nk, nv = Attention<is_causal=1, softcap=2.0>(q, k, v, m, pk, pv)",
 }

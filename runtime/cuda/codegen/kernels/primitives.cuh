@@ -159,4 +159,9 @@ DEVICE void load_from_block(u32 (&words)[4], u32 address, u32 rank) {
                "  ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [remote]; }"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address), "r"(rank) : "memory");
 }
+DEVICE void store_to_block(const u32 (&words)[4], u32 address, u32 rank) {
+  asm volatile("{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %4, %5;"
+               "  st.shared::cluster.v4.u32 [remote], {%0, %1, %2, %3}; }"
+               ::"r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(address), "r"(rank) : "memory");
+}
 #endif

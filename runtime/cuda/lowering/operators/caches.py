@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnx_opt.rewriter.ir.dtypes import INT64
 from onnx_opt.rewriter.ops.nn import attention as definition
-from onnx_opt.rewriter.ops.nn.attention import Scoring, merge_heads, split_heads
+from onnx_opt.rewriter.ops.nn.attention import Scoring, merge_heads, split_heads, visible_keys
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.rewriter.ops.shape_rules import normal_axis
 from onnx_opt.rewriter.ops.tensor import scatter
@@ -52,25 +54,31 @@ def attend(xp: Tracer, *inputs: Value, **attributes: Any) -> Value:
     """With `nonpad_kv_seqlen`, the kernel stops at each row's length, where the definition would mask the rest."""
     q, k, v = inputs[:3]
     mask, past_key, past_value, lengths = (*inputs[3:], *[None] * 4)[:4]
-    has_window = max(attributes.get("left_window_size", -1), attributes.get("right_window_size", -1)) >= 0
-    if (
-        lengths is not None
-        and past_key is None
-        and past_value is None
-        and not has_window
-        and attributes["outputs"] == 1
-    ):
+    if lengths is not None and past_key is None and past_value is None and attributes["outputs"] == 1:
         heads = split_heads(xp.traced(q), attributes.get("q_num_heads", 0))
         keys, values = (split_heads(xp.traced(x), attributes.get("kv_num_heads", 0)) for x in (k, v))
         if mask is None or not mask.ndim or mask.shape[-1] == keys.shape[2]:
-            scoring = Scoring(attributes.get("scale"), attributes.get("softcap", 0.0))
-            filled = attention.Filled(xp.traced(lengths).reshape(heads.dims[0]).expr, bool(attributes.get("is_causal")))
-            masks = [] if mask is None else [xp.lift(mask)]
-            try:
-                y = Traced(
-                    xp, attention.attend(xp.builder, scoring, [heads.expr, keys.expr, values.expr], masks, filled)
-                )
+            # The definition meets the same obstacle, and notes it.
+            with contextlib.suppress(DeclinedError):
+                y = _up_to_lengths(xp, (heads, keys, values), mask, xp.traced(lengths), attributes)
                 return merge_heads(y) if q.ndim == 3 else y
-            except DeclinedError:
-                pass  # the definition meets the same obstacle, and notes it
     return definition.attention(xp, *inputs, **attributes)
+
+
+def _up_to_lengths(
+    xp: Tracer, operands: Sequence[Traced], mask: Value, lengths: Traced, attributes: Mapping[str, Any]
+) -> Traced:
+    batch, _, queries, _ = operands[0].shape
+    is_causal = bool(attributes.get("is_causal"))
+    masks = visible_keys(
+        xp,
+        queries,
+        operands[1].shape[2],
+        lengths.reshape(batch, 1, 1, 1) - queries,
+        left=attributes.get("left_window_size", -1),
+        right=-1 if is_causal else attributes.get("right_window_size", -1),
+    )
+    lifted = [xp.lift(each) for each in (*masks, mask) if each is not None]
+    scoring = Scoring(attributes.get("scale"), attributes.get("softcap", 0.0))
+    filled = attention.Filled(lengths.reshape(batch).expr, is_causal)
+    return Traced(xp, attention.attend(xp.builder, scoring, [each.expr for each in operands], lifted, filled))

@@ -6,6 +6,7 @@
 #include "product.cuh"
 #include "attention.cuh"
 #include "few_rows.cuh"
+#include "single_query.cuh"
 
 #ifndef INSTANCE
 #define INSTANCE extern template

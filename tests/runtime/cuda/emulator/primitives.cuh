@@ -42,6 +42,10 @@ template <class T>
 T __shfl_xor_sync(u32, T value, int distance) {
   return emulator::exchange(value)[threadIdx.x % 32 ^ distance];
 }
+template <class T>
+T __shfl_sync(u32, T value, int source) {
+  return emulator::exchange(value)[source % 32];
+}
 
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - emulator::shared; }
 inline void copy_async(u32 target, const void* source, bool inside) {
@@ -129,4 +133,8 @@ inline void sync_cluster() { emulator::wait(emulator::cluster, emulator::threads
 inline void load_from_block(u32 (&words)[4], u32 address, u32 rank) {
   if (address + 16 > emulator::shared_bytes || rank >= gridDim.y) abort();
   memcpy(words, emulator::shared_of(rank) + address, 16);
+}
+inline void store_to_block(const u32 (&words)[4], u32 address, u32 rank) {
+  if (address + 16 > emulator::shared_bytes || rank >= gridDim.y) abort();
+  memcpy(emulator::shared_of(rank) + address, words, 16);
 }
