@@ -99,6 +99,30 @@ class Emitter(Source):
         self.known.update({self._key(expr, point, guard): total for point, total in zip(points, totals, strict=True)})
         return totals
 
+    def reduce_in_one_pass(self, exprs: Sequence[Reduce], point: Indices) -> list[str]:
+        """The team's totals of reductions over the same elements."""
+        team = self.team
+        if not team or any(name not in team.shared for index in point for name, _ in index.terms):
+            raise NeedsMemoryError(exprs[0])
+        per_lane = any(index.lane for index in point)
+        with self.outermost():
+            totals = {expr: self._start_total(expr, per_lane=per_lane) for expr in exprs}
+
+            def add(cell: Indices, active: str) -> None:
+                for expr, total in totals.items():
+                    term = self.value(expr.source, [*point, *cell])
+                    if not per_lane and self.width > 1 and LANE not in term:  # it counts once for each lane
+                        term = self.variable(register_type(expr.dtype), term, per_lane=True)
+                    self._add(expr, total, term, active)
+
+            self.share_out(exprs[0].reduced, 0 if per_lane else vector_width(exprs[0].source, -1), add)
+            shape = f"{team.size}, {team.spacing}, {team.threads}"
+            for expr, total in totals.items():
+                call = f"<{shape}>({total.removesuffix(f'[{LANE}]')}, op::{expr.function}_of());"
+                self.line(f"join_lanes{call}" if per_lane else f"{total} = across_team{call}")
+                self.known[self._key(expr, point, "")] = total
+        return list(totals.values())
+
     def share_out(self, shape: Sequence[Dim], width: int, body: Callable[[Indices, str], None]) -> None:
         """Spread the elements of `shape` over the team, `width` at a time, and call `body(point, guard)`."""
         assert self.team
@@ -155,7 +179,9 @@ class Emitter(Source):
         assert isinstance(expr, Reduce)
         point = [index if expr.axes >> axis & 1 else Index() for axis, index in enumerate(point)]
         if expr.by_team:
-            return self._reduce_by_team(expr, point, guard)
+            if guard:
+                raise NeedsMemoryError(expr)
+            return self.reduce_in_one_pass([expr], point)[0]
         if is_unrolled(expr):
             return self.reduce_together(expr, [point], guard)[0]
         total = self._start_total(expr, per_lane=LANE in guard or any(index.per_lane for index in point))
@@ -207,26 +233,6 @@ class Emitter(Source):
                 found = f"checked_index({found}, {self.integer(size)}, {guard or 'true'}, {self.fault_flag()})"
             inner.append(Index.of(self.define("idx", found)))
         return inner, inside
-
-    def _reduce_by_team(self, expr: Reduce, point: Indices, guard: str) -> str:
-        team = self.team
-        if guard or not team or any(name not in team.shared for index in point for name, _ in index.terms):
-            raise NeedsMemoryError(expr)
-        per_lane = any(index.lane for index in point)
-        with self.outermost():
-            total = self._start_total(expr, per_lane=per_lane)
-
-            def add(cell: Indices, active: str) -> None:
-                term = self.value(expr.source, [*point, *cell])
-                if not per_lane and self.width > 1 and LANE not in term:  # it counts once for each lane
-                    term = self.variable(register_type(expr.dtype), term, per_lane=True)
-                self._add(expr, total, term, active)
-
-            self.share_out(expr.reduced, 0 if per_lane else vector_width(expr.source, len(expr.source.shape) - 1), add)
-            joined = f"op::{expr.function}_of()"
-            self.statement(f"{total} = across_team<{team.size}, {team.spacing}, {team.threads}>({total}, {joined});")
-            self.known[self._key(expr, point, guard)] = total
-        return total
 
     def _start_total(self, expr: Reduce, *, per_lane: bool) -> str:
         start = {"add": 0, "multiply": 1}.get(expr.function, extreme(expr.dtype, highest=expr.function == "minimum"))

@@ -103,7 +103,7 @@ def team_kernel(
 ) -> Kernel:
     """Teams of threads share each reduction, and then the row of results that it is broadcast over.
 
-    `sequel` is a second result, of the same shape, that is a pointwise function of `out`.
+    `sequel` is a second result, of the same shape, which may read `out` at its own place, and may have reductions too.
     """
     rows = Rows.of(expr, out)
     inner = rows.inner
@@ -129,6 +129,8 @@ def team_kernel(
             code.substitutes = {out.buffer: value}
             code.store(sequel[1], full, code.value(sequel[0], full), both(active, guard))
 
+    if sequel and not inner and (siblings := _siblings(rows.longest, sequel[0])):
+        code.reduce_in_one_pass(siblings, point)
     if inner:
         code.share_out([out.shape[axis] for axis in inner], vector_width(out, inner[-1]), write)
     else:
@@ -167,6 +169,18 @@ def unrolled_windows(expr: Expr) -> list[Reduce]:
 def loop_order(out: Load) -> list[int]:
     """The axes that threads count through, from the slowest to the fastest."""
     return [axis for axis in movement.memory_order(out) if out.shape[axis] != 1] or [0]
+
+
+def _siblings(reduction: Reduce, expr: Expr) -> list[Reduce]:
+    """The reductions of `expr` that run over the same elements as this one, and wait for no other."""
+    found = [part for part in _operands_within(expr) if isinstance(part, Reduce) and part.by_team]
+    return [part for part in found if part.reduced == reduction.reduced and not part.source.heavy]
+
+
+def _operands_within(expr: Expr) -> dict[Expr, None]:
+    if not isinstance(expr, Apply) or not expr.heavy:
+        return {expr: None}
+    return {part: None for operand in dict.fromkeys(expr.operands) for part in _operands_within(operand)}
 
 
 def _is_read_across(reduction: Reduce) -> bool:

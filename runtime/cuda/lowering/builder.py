@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -129,6 +130,15 @@ class Builder:
                 return
             except NeedsMemoryError as need:
                 self.realize(need.expr)
+
+    def write_both(self, first: tuple[Expr, Load], second: tuple[Expr, Load]) -> None:
+        """Two results of one layout, in one kernel if its teams can share their reductions."""
+        with contextlib.suppress(NeedsMemoryError):
+            if long_reductions(first[0]):
+                self.add(loops.choice(self.options, *first, second))
+                return
+        self.write(*first)
+        self.write(*second)
 
     def _write_loops(self, expr: Expr, out: Load) -> None:
         self.add(loops.choice(self.options, expr, out))

@@ -20,7 +20,7 @@ from onnx_opt.runtime.cuda.codegen.scalars import FUNCTIONS
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import Apply, DeclinedError, Expr, Iota, Scalar, cast
 from onnx_opt.runtime.cuda.ir.program import SizeArray
-from onnx_opt.runtime.cuda.lowering import attention, matmul, operations, sequential
+from onnx_opt.runtime.cuda.lowering import attention, matmul, operations, reductions, sequential
 from onnx_opt.runtime.cuda.lowering.arrays import Traced
 from onnx_opt.runtime.cuda.lowering.builder import Builder
 from onnx_opt.runtime.cuda.lowering.sizes import Size, as_shape, dim_of
@@ -263,8 +263,8 @@ class Tracer:
         if 0 in x.dims:
             return self.zeros(shape, dtype)
         working = FLOAT32 if dtypes.is_float(dtype) and dtype.itemsize < 4 else dtype
-        source = operations.reducible(self.builder, x.expr)
-        result = operations.reduce(self.builder, function, cast(source, working), axes)
+        source = reductions.reducible(self.builder, x.expr)
+        result = reductions.reduce(self.builder, function, cast(source, working), axes)
         return Traced(self, cast(result, dtype)).reshape(shape)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +29,7 @@ from onnx_opt.runtime.cuda.ir.expressions import (
     walk,
 )
 from onnx_opt.runtime.cuda.ir.guards import ShapeEnv
-from onnx_opt.runtime.cuda.ir.sizes import known_step, magnitude, total, typical
+from onnx_opt.runtime.cuda.ir.sizes import magnitude, total, typical
 from onnx_opt.runtime.cuda.lowering.builder import Builder
 from onnx_opt.runtime.cuda.lowering.sizes import shown
 
@@ -41,9 +40,6 @@ _REPEATABLE = 200
 _LARGEST = 4000
 _MOST_PARTS = 4
 _LARGEST_POSITION = 2**48
-# Fewer results than this leave most of the GPU idle, so a longer reduction than this takes two kernels.
-_FEW_RESULTS = 64
-_LONG = 32768
 
 
 def is_cheap(expr: Expr) -> bool:
@@ -171,27 +167,6 @@ def broadcast_shapes(env: ShapeEnv, shapes: Sequence[Shape]) -> Shape:
     return tuple(result)
 
 
-def reducible(builder: Builder, expr: Expr) -> Expr:
-    return expr if is_row_statistic(expr) else movable(builder, expr)
-
-
-def reduce(builder: Builder, function: Any, expr: Expr, axes: Sequence[int]) -> Expr:
-    """Combine a `reducible` expression along `axes`, which are dropped."""
-    kept = [axis for axis in range(len(expr.shape)) if axis not in axes]
-    reduced = [axis for axis in movement.memory_order(expr) if axis in axes and expr.shape[axis] != 1]
-    order = kept + reduced
-    shape = tuple(expr.shape[axis] for axis in kept)
-    source = movement.remap(expr, tuple(expr.shape[axis] for axis in order), [(axis, 1) for axis in order])
-    if not reduced:
-        return source
-    length = dims.volume(source.shape[len(kept) :])
-    source = movement.reshape(source, (*shape, length)) or source
-    if typical(dims.volume(shape)) < _FEW_RESULTS and typical(length) > _LONG:
-        source = _partly_reduced(builder, function, source, len(kept))
-    result = Reduce(function, source, len(source.shape) - len(kept))
-    return builder.realize(result) if result.size == 1 and result.by_team and len(reduced) > 1 else result
-
-
 def take(builder: Builder, source: Expr, shape: Shape, coordinates: Sequence[Expr], given: Sequence[int]) -> Expr:
     """Read `source` at coordinates of one shape. Those of the `given` axes come from the model."""
     if not source.size and 0 not in shape:
@@ -273,18 +248,6 @@ def is_row_statistic(expr: Expr) -> bool:
     parts = walk(expr)
     windows = (part for part in parts if isinstance(part, Reduce) and part.window)
     return not any(windows) and not any(isinstance(part, Load) and part.pending for part in parts)
-
-
-def _partly_reduced(builder: Builder, function: Any, source: Expr, kept: int) -> Expr:
-    """Partial results, enough to keep the GPU busy."""
-    if len(source.shape) == kept + 1:
-        pieces = math.gcd(known_step(source.shape[-1]) // math.gcd(known_step(source.shape[-1]), 8), 2**7 * 3 * 7)
-        split = movement.reshape(source, (*source.shape[:-1], pieces, source.shape[-1] // pieces))
-        assert split is not None
-        source = split
-    first = next(axis for axis in range(kept, len(source.shape)) if source.shape[axis] != 1)
-    inner = len(source.shape) - first - 1
-    return builder.realize(Reduce(function, source, inner)) if inner else source
 
 
 def _already_joined(parts: Sequence[Expr], starts: Sequence[Dim], axis: int, shape: Shape) -> Load | None:

@@ -53,7 +53,7 @@ def _choice(options: Options, expr: Expr, out: Load, sequel: tuple[Expr, Load] |
         problem=repr((signature(expr), signature(out), sequel and signature(sequel[0]))),
         work=rows.longest.source.size if rows else out.size,
         candidates=candidates,
-        reads=buffers_read(expr),
+        reads=buffers_read(expr, sequel[0]) - {out.buffer} if sequel else buffers_read(expr),
         bundle=() if expr.heavy else (Write(expr, out),),
         writes={out.buffer, sequel[1].buffer} if sequel else {out.buffer},
     )

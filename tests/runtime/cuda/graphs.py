@@ -114,6 +114,14 @@ OTHERS = {
     "softmax": "float[6,4096] x | | y = Softmax(x)",
     "softmax-channels": "float[2,40,3,8] x | | y = LogSoftmax<axis=1>(x)",
     "group-norm": "float[2,8,6,6] x | float[8] g, float[8] b | y = GroupNormalization<num_groups=2>(x, g, b)",
+    "group-norm-large": "float[2,8,33,35] x | float[24,8,1,1] w, float[24] g, float[24] b"
+    "| t = Conv(x, w) n = GroupNormalization<num_groups=3>(t, g, b) y = Sigmoid(n)",
+    "group-norm-few-groups": "float[1,4,64,96] x | float[4] g, float[4] b"
+    "| y = GroupNormalization<num_groups=2>(x, g, b)",
+    "instance-norm-large": "float[1,8,8,8,8] x | float[16,8,1,1,1] w, float[16] g, float[16] b"
+    "| t = Conv(x, w) y = InstanceNormalization(t, g, b)",
+    "long-rows": "float[2,40003] x | | t = Sigmoid(x) m = ReduceMax(t) s = Softmax(x) y = Add(s, m)",
+    "long-columns": "float[2,4200,8] x | int64[2] a = {0, 1} | y = ReduceMean(x, a)",
     "instance-norm": "float[2,8,8,8] x | float[8,8,1,1] w, float[8] g, float[8] b"
     "| t = Conv(x, w) y = InstanceNormalization(t, g, b)",
     "sum-columns": "float[700,24] x | int64[1] a = {0} | y = ReduceSum(x, a)",

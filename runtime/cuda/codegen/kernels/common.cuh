@@ -222,20 +222,31 @@ struct maximum_of { template <class T> DEVICE T operator()(T a, T b) const { ret
 struct minimum_of { template <class T> DEVICE T operator()(T a, T b) const { return minimum(a, b); } };
 }  // namespace op
 
-// Combines the values of SIZE threads that lie SPACING apart, and gives each of them the result.
-template <int SIZE, int SPACING, int THREADS, class T, class Join>
-DEVICE T across_team(T value, Join join) {
+// Combines the values of SIZE threads that lie SPACING apart, lane by lane, and gives each of them the results.
+template <int SIZE, int SPACING, int THREADS, class T, int COUNT, class Join>
+DEVICE void join_lanes(T (&values)[COUNT], Join join) {
   constexpr int SPAN = SIZE * SPACING;
   UNROLL for (int distance = SPACING; distance < SPAN && distance < 32; distance *= 2)
-    value = join(value, T(__shfl_xor_sync(~0u, +value, distance)));
+    LANES(COUNT) values[lane] = join(values[lane], T(__shfl_xor_sync(~0u, +values[lane], distance)));
   if constexpr (SPAN > 32) {
-    __shared__ T partial[THREADS / 32][SPACING];
-    const int warp = threadIdx.x / 32, first = warp / (SPAN / 32) * (SPAN / 32), slot = threadIdx.x % SPACING;
+    // Each warp leaves SPACING results, and then its threads share out those of the team's warps.
+    constexpr int RESULTS = SPAN / 32 * SPACING, TAKEN = RESULTS < 32 ? RESULTS : 32;
+    __shared__ T partial[COUNT][THREADS / 32 * SPACING];
+    const int first = threadIdx.x / SPAN * RESULTS + threadIdx.x % TAKEN;
     __syncthreads();
-    if (threadIdx.x % 32 < SPACING) partial[warp][slot] = value;
+    if (threadIdx.x % 32 < SPACING) LANES(COUNT) partial[lane][threadIdx.x / 32 * SPACING + threadIdx.x % 32] = values[lane];
     __syncthreads();
-    value = partial[first][slot];
-    UNROLL for (int other = 1; other < SPAN / 32; ++other) value = join(value, partial[first + other][slot]);
+    LANES(COUNT) {
+      values[lane] = partial[lane][first];
+      UNROLL for (int other = TAKEN; other < RESULTS; other += TAKEN) values[lane] = join(values[lane], partial[lane][first + other]);
+    }
+    join_lanes<TAKEN / SPACING, SPACING, THREADS>(values, join);
   }
-  return value;
+}
+
+template <int SIZE, int SPACING, int THREADS, class T, class Join>
+DEVICE T across_team(T value, Join join) {
+  T values[1] = {value};
+  join_lanes<SIZE, SPACING, THREADS>(values, join);
+  return values[0];
 }

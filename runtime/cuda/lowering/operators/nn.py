@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,13 @@ from onnx_opt.rewriter.ir.dims import Shape
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT32, DType, from_onnx
 from onnx_opt.rewriter.ops.math import activations
 from onnx_opt.rewriter.ops.math.reductions import extreme
-from onnx_opt.rewriter.ops.nn import convolutions, normalization, pooling, transposed
+from onnx_opt.rewriter.ops.nn import convolutions, pooling, transposed
 from onnx_opt.rewriter.ops.nn.windows import Windows
 from onnx_opt.rewriter.ops.quantized import quantization
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.rewriter.ops.shape_rules import normal_axis
 from onnx_opt.rewriter.ops.tensor.casts import as_type, widened
-from onnx_opt.runtime.cuda.ir.expressions import Apply, DeclinedError, Expr, Load, Scalar
+from onnx_opt.runtime.cuda.ir.expressions import DeclinedError, Expr, Load, Scalar
 from onnx_opt.runtime.cuda.ir.weights import is_weight, on_host
 from onnx_opt.runtime.cuda.lowering import operations, quantized, windows
 from onnx_opt.runtime.cuda.lowering.arrays import Traced
@@ -117,23 +116,6 @@ def gelu(xp: Tracer, x: Value, *, approximate: str = "none") -> Value:
     if x.dtype != FLOAT32:
         return activations.gelu(xp, x, approximate=approximate)
     return xp.unary("gelu_tanh" if approximate == "tanh" else "gelu", x)
-
-
-def _normalizing(definition: Callable[..., Value]) -> Callable[..., Value]:
-    """However large its input may be, the result is of the size of its weights, and so can be stored in 16 bits."""
-
-    def normalize(xp: Tracer, x: Value, *weights: Value, **attributes: Any) -> Value:
-        results = definition(xp, x, *weights, **attributes)
-        y = results[0] if isinstance(results, tuple) else results
-        if isinstance(y.expr, Apply):
-            y.expr.may_overflow_fp16 = any(xp.lift(each).may_overflow_fp16 for each in weights if each is not None)
-        return results
-
-    return normalize
-
-
-lowering("LayerNormalization")(_normalizing(normalization.layer_normalization))
-lowering("RMSNormalization")(_normalizing(normalization.rms_normalization))
 
 
 @lowering("DequantizeLinear")

@@ -23,6 +23,7 @@ SETTINGS = [(name, precision) for name in GRAPHS for precision in ("fp32", "fp16
 SETTINGS += [(name, precision) for name in ("matmul-gelu", "conv", "attention") for precision in ("bf16", "tf32")]
 RANGED = [(name, "fp16") for name in ("matmul-residual", "matmul-batched", "conv-stem", "dense-block", "weights-int4")]
 RANGED += [(name, precision) for name in ("matmul-long", "conv") for precision in ("fp32", "tf32")]
+RANGED += [("long-rows", "fp32"), ("long-columns", "fp32"), ("instance-norm-large", "fp32")]
 ON_HOPPER = ("matmul-long", "matmul-wide", "matmul-integer", "float8", "attention-long", "attention-causal")
 ON_HOPPER += ("one-query-long", "one-query-many-heads")
 
