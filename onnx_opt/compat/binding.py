@@ -10,7 +10,7 @@ from onnx_opt.compat.errors import also
 from onnx_opt.compat.values import OrtValue, array_at, content_of, copy_into, element_dtype, gpu_index, gpu_of, moved
 from onnx_opt.feeds.signature import NodeArg
 from onnx_opt.rewriter.errors import InputError, unknown_name
-from onnx_opt.runtime.cuda import diagnosis
+from onnx_opt.runtime.cuda.driver import arrays
 
 
 class _Described(Protocol):
@@ -93,13 +93,13 @@ class IOBinding:
         """Wait for whatever is still writing the inputs, on any stream."""
         for gpu in set(map(gpu_of, self._inputs.values())):
             if gpu is not None:
-                diagnosis.DeviceArrays(gpu).wait_for_all_streams()
+                arrays.DeviceArrays(gpu).wait_for_all_streams()
 
     def synchronize_outputs(self) -> None:
         """Every run does this before it returns."""
         for gpu in {output.gpu for output in self._outputs.values()}:
             if gpu is not None:
-                diagnosis.DeviceArrays(gpu).wait()
+                arrays.DeviceArrays(gpu).wait()
 
     def _bind_input(self, name: str, content: Any) -> None:
         if name not in self._input_names:

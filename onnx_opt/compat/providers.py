@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from onnx_opt.compat.errors import also
 from onnx_opt.rewriter.errors import InputError, OnnxOptError, UnsupportedError
-from onnx_opt.runtime.cuda import diagnosis
+from onnx_opt.runtime.cuda.driver import arrays
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -34,7 +34,7 @@ class Placement:
 
 def get_available_providers() -> list[str]:
     """The CUDA provider if there is a GPU to run on, and the CPU's."""
-    return [CUDA, CPU] if diagnosis.gpu_count() else [CPU]
+    return [CUDA, CPU] if arrays.gpu_count() else [CPU]
 
 
 def read_providers(providers: Any, provider_options: Any) -> Providers:
@@ -64,7 +64,7 @@ def place(asked: Providers, device: str | None, precision: str | None) -> Placem
     on_nvidia = [name for name in asked if name in _ON_NVIDIA]
     if device is None:
         first = next((name for name in asked if name == CPU or name in _ON_NVIDIA), CPU)
-        device = "cuda" if first != CPU and diagnosis.gpu_count() else "cpu"
+        device = "cuda" if first != CPU and arrays.gpu_count() else "cpu"
         served = (CPU, _AZURE, *_ON_NVIDIA) if first == CPU or device == "cuda" else (CPU, _AZURE)
         if missing := [name for name in asked if name not in served]:
             warnings.warn(f"{missing[0]} is not available, so the model runs on {device}", stacklevel=4)

@@ -23,7 +23,7 @@ from onnx_opt.feeds.signature import NodeArg
 from onnx_opt.optimization.optimizer import optimize
 from onnx_opt.rewriter.errors import InputError, OnnxOptError, UnsupportedError
 from onnx_opt.rewriter.io.files import save
-from onnx_opt.runtime.cuda import diagnosis
+from onnx_opt.runtime.cuda.driver import arrays
 from onnx_opt.sessions.session import Session
 
 # It starts its threads when first used, and Python waits for them at exit.
@@ -200,7 +200,7 @@ class InferenceSession:
     def _contents(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The values where the session can read them: on the host, or on its own GPU."""
         if self._gpu is not None and self._stream is not None:
-            diagnosis.DeviceArrays(self._gpu).wait(self._stream)
+            arrays.DeviceArrays(self._gpu).wait(self._stream)
         contents = {name: content_of(value) for name, value in feed.items()}
         return {name: x if gpu_of(x) == self._gpu else moved(x, None) for name, x in contents.items()}
 

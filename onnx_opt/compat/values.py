@@ -14,7 +14,7 @@ from onnx_opt.compat.errors import also
 from onnx_opt.rewriter.errors import InputError, UnsupportedError
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import Array, DType
-from onnx_opt.runtime.cuda import diagnosis
+from onnx_opt.runtime.cuda.driver import arrays
 
 _DLPACK_CPU = 1
 
@@ -52,7 +52,7 @@ class OrtValue:
         dtype = element_dtype(element_type)
         if gpu is None:
             return cls(np.zeros(shape, dtype))
-        return cls(diagnosis.DeviceArrays(gpu).zeros(shape, dtype), gpu)
+        return cls(arrays.DeviceArrays(gpu).zeros(shape, dtype), gpu)
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> Self:
@@ -62,7 +62,7 @@ class OrtValue:
         kind, index = data.__dlpack_device__()
         if kind == _DLPACK_CPU:
             return cls(np.from_dlpack(data))
-        return cls(diagnosis.DeviceArrays(index).from_dlpack(data), index)
+        return cls(arrays.DeviceArrays(index).from_dlpack(data), index)
 
     def numpy(self) -> Array:
         array: Array = moved(self._tensor(), None)
@@ -79,7 +79,7 @@ class OrtValue:
             raise also("RuntimeError", InputError(f"{problem}; give the same type and size"))
         copy_into(target, source.reshape(target.shape), self._gpu)
         if self._gpu is not None:
-            diagnosis.DeviceArrays(self._gpu).wait()
+            arrays.DeviceArrays(self._gpu).wait()
 
     def data_ptr(self) -> int:
         array = self._tensor()
@@ -154,7 +154,7 @@ def content_of(value: Any) -> Any:
     if not value.is_tensor():
         raise UnsupportedError("cannot read an OrtValue of ONNX Runtime that holds no tensor; pass a list of arrays")
     if value.device_name().lower() != "cpu":
-        return diagnosis.DeviceArrays(value.__dlpack_device__()[1]).from_dlpack(value)
+        return arrays.DeviceArrays(value.__dlpack_device__()[1]).from_dlpack(value)
     if value.element_type() == onnx.TensorProto.STRING:
         return value.numpy()
     return array_at(value.data_ptr(), value.shape(), element_dtype(value.element_type()), None, owner=value)
@@ -172,7 +172,7 @@ def array_at(address: int, shape: Sequence[int], dtype: DType, gpu: int | None, 
         problem = f"no {dtype}{list(shape)} can lie at address {address:#x}"
         raise also("RuntimeError", InputError(f"{problem}; give a numeric type, the real sizes and a buffer"))
     if gpu is not None:
-        return diagnosis.DeviceArrays(gpu).at(address, shape, dtype)
+        return arrays.DeviceArrays(gpu).at(address, shape, dtype)
     if not count:
         return np.empty(shape, dtype)
     memory: Any = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
@@ -182,7 +182,7 @@ def array_at(address: int, shape: Sequence[int], dtype: DType, gpu: int | None, 
 
 def gpu_of(content: Any) -> int | None:
     is_on_device = is_tensor(content) and not isinstance(content, np.ndarray)
-    return diagnosis.DeviceArrays.index_of(content) if is_on_device else None
+    return arrays.DeviceArrays.index_of(content) if is_on_device else None
 
 
 def moved(content: Any, gpu: int | None) -> Any:
@@ -193,15 +193,15 @@ def moved(content: Any, gpu: int | None) -> Any:
     if source == gpu or not is_tensor(content):
         return content
     if source is not None:
-        content = diagnosis.DeviceArrays(source).download(content)
-    return content if gpu is None else diagnosis.DeviceArrays(gpu).upload(content)
+        content = arrays.DeviceArrays(source).download(content)
+    return content if gpu is None else arrays.DeviceArrays(gpu).upload(content)
 
 
 def copy_into(target: Any, source: Any, gpu: int | None) -> None:
     if gpu is None:
         target[...] = moved(source, None)
     else:
-        diagnosis.DeviceArrays(gpu).copy(target, moved(source, gpu))
+        arrays.DeviceArrays(gpu).copy(target, moved(source, gpu))
 
 
 def _type_text(content: Any) -> str:

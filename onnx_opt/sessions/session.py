@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,10 +20,9 @@ from onnx_opt.runtime.cpu.engine import CpuEngine
 from onnx_opt.runtime.engine import Binding, Compiling, Engine, StateBinding
 from onnx_opt.runtime.profile import KernelRecord
 from onnx_opt.runtime.support import require_support
+from onnx_opt.sessions.choices import check_choices
 from onnx_opt.sessions.overflow import OverflowWatch
 from onnx_opt.sessions.samples import Samples
-
-_PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 
 
 class Session:
@@ -38,10 +36,7 @@ class Session:
     def __init__(
         self, model: ModelSource, *, device: str = "cpu", precision: str | None = None, keep_io_types: bool = True
     ) -> None:
-        if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda(:[0-9]+)?", device):
-            raise InputError(f"unknown device {device!r}; choose cpu, cuda or cuda:N")
-        if precision is not None and precision not in _PRECISIONS:
-            raise InputError(f"unknown precision {precision!r}; choose one of {', '.join(_PRECISIONS)}")
+        check_choices(device, precision)
         self._device = device
         self._precision = precision
         self._keep_io_types = keep_io_types

@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 
 from onnx_opt import compat
-from onnx_opt.runtime.cuda import diagnosis
+from onnx_opt.runtime.cuda.driver import arrays
 
 
 @pytest.fixture(autouse=True)
@@ -26,8 +26,8 @@ def ort(request):
 def gpu_memory(gpu, request, monkeypatch):
     """The `gpu` fixture, with device arrays outside a Session."""
     if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr(diagnosis, "DeviceArrays", _emulated_arrays())
-        monkeypatch.setattr(diagnosis, "gpu_count", lambda: 1)
+        monkeypatch.setattr(arrays, "DeviceArrays", _emulated_arrays())
+        monkeypatch.setattr(arrays, "gpu_count", lambda: 1)
     return gpu
 
 

@@ -69,7 +69,7 @@ def test_gives_the_metadata(ort, version):
 )
 @pytest.mark.filterwarnings("ignore:.*not.* available")
 def test_takes_providers_in_every_spelling(ort, spelling, monkeypatch):
-    monkeypatch.setattr("onnx_opt.runtime.cuda.diagnosis.gpu_count", lambda: 0)
+    monkeypatch.setattr("onnx_opt.runtime.cuda.driver.arrays.gpu_count", lambda: 0)
     session = ort.InferenceSession(TWO_OUTPUTS, **spelling)
     assert session.get_providers() == [CPU]
     assert session.get_provider_options() == {CPU: {}}

@@ -28,7 +28,7 @@ TENSORRT = "TensorrtExecutionProvider"
     ],
 )
 def test_providers_decide_what_the_caller_leaves_open(asked, device, precision, expected, monkeypatch):
-    monkeypatch.setattr("onnx_opt.runtime.cuda.diagnosis.gpu_count", lambda: 2)
+    monkeypatch.setattr("onnx_opt.runtime.cuda.driver.arrays.gpu_count", lambda: 2)
     placement = place(asked, device, precision)
     assert (placement.device, placement.precision, list(placement.providers)) == expected
 
