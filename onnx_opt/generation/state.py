@@ -82,7 +82,7 @@ class BoundState:
 
     def clear(self, name: str) -> None:
         with self._device:
-            self.arrays[name][...] = 0
+            self.arrays[name].fill(0)
 
     def copy(self, name: str, source: Any) -> None:
         with self._device:

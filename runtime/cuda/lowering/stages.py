@@ -249,10 +249,12 @@ class _Pass:
         self._values |= {tensor: self._settled(tensor, result) for tensor, result in pairs}
 
     def _choose_precision(self, node: Node) -> None:
-        factors = node.inputs[: 3 if node.is_op("Attention") else 2]
+        self._take_operands(node.inputs[: 3 if node.is_op("Attention") else 2])
+        self._builder.sums_may_overflow = not self._float32_tensors.isdisjoint(node.outputs)
+
+    def _take_operands(self, factors: Sequence[Tensor]) -> None:
         is_narrow = self._float32_tensors.isdisjoint(factors)
         self._builder.narrow = self._builder.context.narrow if is_narrow else None
-        self._builder.sums_may_overflow = not self._float32_tensors.isdisjoint(node.outputs)
 
     def _on_host(self, call: Call, inputs: list[Value]) -> Sequence[Value] | None:
         node = call.node
@@ -288,6 +290,7 @@ class _Pass:
         if tensor in self._float32_tensors and not isinstance(expr, Load):
             expr.may_overflow_fp16 = True
         cheap = operations.is_cheap(expr)
+        self._take_operands([tensor])
         is_staged = tensor in self._analysis.first_factors and few_rows.can_stage(self._builder, expr)
         shared = not cheap and not is_staged and (tensor not in self._analysis.fused or expr.depth > operations.DEEPEST)
         is_result = tensor in self._analysis.outputs and tensor not in self._state.updates
