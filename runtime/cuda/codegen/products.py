@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
+from onnx_opt.runtime.cuda.codegen import warpgroups
 from onnx_opt.runtime.cuda.codegen.emitter import Emitter, Indices, both
 from onnx_opt.runtime.cuda.codegen.scalars import register_type, storage_type
 from onnx_opt.runtime.cuda.codegen.source import BLOCK, LANE, Index, combine
@@ -20,10 +21,10 @@ CHUNK_BYTES = 16
 COLUMN_GROUP = 32
 """A tile's columns come in multiples of this."""
 _STAGE_BYTES = 128
-_STEP_BYTES = 32
 _OWNED_COLUMNS = 8
-_PTX_TYPES = {"i8": "s8"}
 _LAGGING_STAGES = 4
+_LEAST_SPLIT_STAGES = 3
+_MOST_SPLIT_STAGES = 5
 _DEEP = 3
 _EXTRA_REGISTERS = 24
 _REGISTERS_FOR_TWO_BLOCKS = 128
@@ -71,6 +72,12 @@ class Tiling:
     """How many blocks of a cluster share the inner axis."""
     crowded: bool = False
     """Whether blocks wait for a multiprocessor, so that each should take less shared memory."""
+    splits_floats: bool = False
+    """Whether float32 operands go to the tensor cores in two parts, as split_product.cuh describes."""
+
+    def split_bytes(self, stages: int = _LEAST_SPLIT_STAGES) -> int:
+        """The shared memory that it takes if it `splits_floats`."""
+        return (stages * (self.rows + self.columns) + 2 * self.columns) * _STAGE_BYTES
 
 
 def kernel(
@@ -85,7 +92,7 @@ def kernel(
         depth = opaque(inner // chunk) * chunk
         operands = replace(operands, b=b.moved((*b.shape[:2], depth), (0, depth, 1), b.offset))
     result = _Writer(operands, tiling, target, fast_math).write(sums, epilogue, out)
-    arithmetic = arithmetic_of(operands.a_type, tf32=operands.tf32)
+    arithmetic = "split float32" if tiling.splits_floats else arithmetic_of(operands.a_type, tf32=operands.tf32)
     return replace(result, split_k=tiling.split_k, flops=2 * operands.rows * b.size, arithmetic=arithmetic)
 
 
@@ -125,30 +132,38 @@ class _Writer:
         types = [storage_type(operands.a_type), storage_type(operands.b.buffer.dtype), sum_type]
         if operands.tf32 and operands.a_type == FLOAT32:
             types[:2] = ["tf32", "tf32"]
-        code.line(f"using P = Product<{', '.join(types)}, {tiling.rows}, {tiling.columns}, {stages}, {lag}>;")
+        if tiling.splits_floats:
+            code.line(f"using P = SplitProduct<{tiling.rows}, {tiling.columns}, {stages}>;")
+        else:
+            code.line(f"using P = Product<{', '.join(types)}, {tiling.rows}, {tiling.columns}, {stages}, {lag}>;")
         code.line(f"DYNAMIC_SHARED(shared); {sum_type} sums[P::SUMS];")
         code.width = self._chunk
         self._write_copies()
-        steps = _STAGE_BYTES // _STEP_BYTES
+        steps = _STAGE_BYTES // warpgroups.STEP_BYTES
         if not isinstance(self._inner, Sym):
-            steps = min(steps, ceil_div(self._inner * operands.a_type.itemsize, _STEP_BYTES))
+            steps = min(steps, ceil_div(self._inner * operands.a_type.itemsize, warpgroups.STEP_BYTES))
         weight = str(bool(operands.b.buffer.contents or operands.packed)).lower()
         code.line(f"P::run<{weight}, {steps}>(sums, shared, {self._span()}, copy_a, copy_b, prepare_a, Multiply());")
         if tiling.split_k > 1:
             code.line(f"if (!P::gather_parts<{tiling.split_k}>(sums, shared)) return;")
         self._write_epilogue(sums, epilogue, out)
-        registers = 32 + 3 * tiling.columns // 4
-        if isinstance(self._blocks, Sym) or operands.a_type == FLOAT32:  # sizes, or operands, lie in registers too
-            registers = max(registers, min(registers + _EXTRA_REGISTERS, _REGISTERS_FOR_TWO_BLOCKS))
         return code.finish(
             "product",
             self._blocks,
             self._threads,
-            header="product.cuh",
+            header="split_product.cuh" if tiling.splits_floats else "product.cuh",
             preamble=self._warpgroup_mma(types),
-            attributes=launch_bounds(self._target, self._threads, registers, shared_bytes, tiling.split_k),
+            attributes=launch_bounds(self._target, self._threads, self._registers(), shared_bytes, tiling.split_k),
             shared_bytes=shared_bytes,
         )
+
+    def _registers(self) -> int:
+        if self._tiling.splits_floats:  # the sums twice over, and a stage of the first operand
+            return 64 + self._tiling.columns
+        registers = 32 + 3 * self._tiling.columns // 4
+        if isinstance(self._blocks, Sym) or self._operands.a_type == FLOAT32:  # sizes or operands lie in registers too
+            return max(registers, min(registers + _EXTRA_REGISTERS, _REGISTERS_FOR_TWO_BLOCKS))
+        return registers
 
     def _span(self) -> str:
         """This block's first stage of the inner axis, and how many it takes."""
@@ -165,6 +180,12 @@ class _Writer:
         """
         tiling = self._tiling
         room = self._target.shared_bytes
+        if tiling.splits_floats:
+            depths = range(_MOST_SPLIT_STAGES, _LEAST_SPLIT_STAGES - 1, -1)
+            has_company = self._target.resident_blocks(self._threads, self._registers(), 0) > 1
+            limits = (room // 2 - RESERVED_SHARED_BYTES, room) if has_company else (room,)
+            stages = next(depth for limit in limits for depth in depths if tiling.split_bytes(depth) <= limit)
+            return stages, 0, tiling.split_bytes(stages)
         stage = (tiling.rows + tiling.columns) * _STAGE_BYTES
         tiles = dims.ceil_div(self._operands.tiles, tiling.split_k)
         stages = min(max((room // 2 - RESERVED_SHARED_BYTES) // stage, 3), 4 if tiling.crowded else 8, room // stage)
@@ -281,19 +302,8 @@ class _Writer:
             code.store(out, point, value, guard)
 
     def _warpgroup_mma(self, types: list[str]) -> str:
+        if self._tiling.splits_floats and self._target.has_warpgroups:
+            return warpgroups.from_registers(self._tiling.columns) + "\nusing Multiply = SplitMultiply;"
         if not self._operands.uses_warpgroups(self._target):
             return "struct Multiply {};"
-        count = self._tiling.columns // 2
-        size = self._operands.a_type.itemsize
-        a, b = (_PTX_TYPES.get(name, name) for name in types[:2])
-        total, kind = ("s32", "r") if types[2] == "i32" else ("f32", "f")
-        scales = "" if total == "s32" else ", 1, 1"
-        options = scales + (", 0, 0" if size == 2 else "")  # only 16-bit operands can be transposed
-        instruction = f"wgmma.mma_async.sync.aligned.m64n{self._tiling.columns}k{_STEP_BYTES // size}.{total}.{a}.{b}"
-        registers = ", ".join(f"%{number}" for number in range(count))
-        outputs = ", ".join(f'"+{kind}"(d[{number}])' for number in range(count))
-        return (
-            f"struct Multiply {{ DEVICE void operator()({types[2]}* d, u64 a, u64 b) const {{\n"
-            f'  asm volatile("{instruction} {{{registers}}}, %{count}, %{count + 1}, 1{options};"\n'
-            f'    : {outputs} : "l"(a), "l"(b));\n}} }};'
-        )
+        return warpgroups.from_shared_memory(self._tiling.columns, types, self._operands.a_type.itemsize)

@@ -75,6 +75,9 @@ class Device(Protocol):
     def ignoring_faults(self) -> AbstractContextManager[object]:
         """For timing kernels on memory that holds arbitrary indices."""
 
+    def clear(self, memory: Memory, size: int) -> None:
+        """Zero its first `size` bytes."""
+
     def load(self, kernels: Iterable[Kernel]) -> None:
         """Compile those that are new, side by side."""
 

@@ -209,6 +209,9 @@ class Gpu:
         self.synchronize()
         self._fault[0] = earlier
 
+    def clear(self, memory: Memory, size: int) -> None:
+        call(driver.cuMemsetD8Async, memory.ptr, 0, size, cupy.cuda.get_current_stream().ptr)
+
     def load(self, kernels: Iterable[Kernel]) -> None:
         new = {kernel.source: kernel for kernel in kernels if (self._index, kernel.source) not in _functions}
         if not new:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-Arithmetic = Literal["float64", "float32", "tf32", "16-bit", "8-bit"]
-"""The kind of unit that a launch's operations run on. The last three are tensor cores."""
+Arithmetic = Literal["float64", "float32", "split float32", "tf32", "16-bit", "8-bit"]
+"""The kind of unit that a launch's operations run on. The last four are tensor cores."""
 
 MOST_BLOCKS = 2**31 - 1
 """Along the first axis of a grid. Kernels use the second only for a cluster, and never the third."""
@@ -103,6 +103,7 @@ class Target:
         per_clock = {
             "float64": family.float64_flops,
             "float32": family.float32_flops,
+            "split float32": floats // 4,
             "tf32": floats // 2,
             "16-bit": floats,
             "8-bit": 2 * family.tensor_flops,

@@ -12,7 +12,7 @@ from onnx_opt.runtime.cuda.codegen.products import Operands
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import FLOAT8S, HALVES, Apply, Expr, Load, Reduce, Scalar, cast, walk
 from onnx_opt.runtime.cuda.ir.launches import Activation, MatmulCall
-from onnx_opt.runtime.cuda.ir.sizes import round_up
+from onnx_opt.runtime.cuda.ir.sizes import round_up, typical
 from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
 from onnx_opt.runtime.cuda.lowering import few_rows, operations, quantized
 from onnx_opt.runtime.cuda.lowering.builder import Builder
@@ -21,8 +21,10 @@ from onnx_opt.runtime.cuda.lowering.pending import Pending
 from onnx_opt.runtime.cuda.lowering.sizes import shown
 from onnx_opt.runtime.cuda.schedule import products
 from onnx_opt.runtime.cuda.schedule.products import FEW_ROWS, Product
+from onnx_opt.runtime.cuda.schedule.tilings import is_worth_splitting
 
 _SHORTEST_INNER = 8
+_ROWS_THAT_REPAY_A_COPY = 64
 _MOST_LIBRARY_BATCHES = 65535
 _TENSOR_CORE_TYPES = (*HALVES, INT8, UINT8, FLOAT8S[0])
 
@@ -32,10 +34,11 @@ def is_short(inner: Dim) -> bool:
     return not isinstance(inner, Sym) and inner < _SHORTEST_INNER
 
 
-def has_own_kernel(dtype: DType, *operands: Expr) -> bool:
-    """Libraries are quicker in float32, but serve only sizes that are known."""
-    is_static = all(dims.is_static(operand.shape) for operand in operands)
-    return dtype in _TENSOR_CORE_TYPES or (dtype == FLOAT32 and not is_static)
+def has_own_kernel(builder: Builder, dtype: DType, multiplications: Dim) -> bool:
+    """In float32, libraries are quicker unless ours splits the operands, but they serve only sizes that are known."""
+    if dtype != FLOAT32:
+        return dtype in _TENSOR_CORE_TYPES
+    return isinstance(multiplications, Sym) or (not builder.context.tf32 and is_worth_splitting(multiplications))
 
 
 def pending(builder: Builder, product: Product, dtype: DType) -> Load:
@@ -108,7 +111,9 @@ def _rows_by_matrix(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
     packed = quantized.packed_weight(b)
     a_type = operand_type(builder, a)
     is_scaled_by_item = _copied_operand(a, a_type) and movement.reshape(a, matrix) is None
-    if is_scaled_by_item and has_own_kernel(a_type, a) and is_weight(b):  # as after squeeze-and-excite
+    if (
+        is_scaled_by_item and has_own_kernel(builder, a_type, rows * b.size) and is_weight(b)
+    ):  # as after squeeze-and-excite
         return _planned(builder, operations.reshape(builder, a, (1, *a.shape)), b, dtype)
     a = stacked(builder, a, matrix)
     if packed and not isinstance(rows, Sym) and rows <= FEW_ROWS:
@@ -134,9 +139,11 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | No
     a_type = operand_type(builder, a)
     b_type = operand_type(builder, b)
     # A library reads a matrix by columns as it lies, which our kernel would have to copy.
-    suits_library = a_type in HALVES and dims.is_static((*a.shape, *b.shape)) and _is_few(batches)
+    is_copy_costly = a_type in HALVES or (a_type == FLOAT32 and typical(rows) < _ROWS_THAT_REPAY_A_COPY)
+    suits_library = is_copy_costly and dims.is_static((*a.shape, *b.shape)) and _is_few(batches)
     must_copy_b = not (is_weight(b) or packed or is_aligned(b, b_type))
-    has_kernel = has_own_kernel(a_type, a, b) and not (suits_library and must_copy_b and not builder.sums_may_overflow)
+    prefers_library = suits_library and must_copy_b and not builder.sums_may_overflow
+    has_kernel = has_own_kernel(builder, a_type, rows * b.size) and not prefers_library
     if not has_kernel and not dims.is_static((batches, columns, inner)):
         builder.note(f"products of {a_type} in sizes that change have no tiled kernel")
     pitch = pitch_of(columns, a_type) if is_weight(b) else columns

@@ -73,8 +73,10 @@ def convolve(builder: Builder, x: Expr, w: Expr, groups: int, geometry: Geometry
     """Sums of `dtype`, with zeros as padding and no bias."""
     x_type = operand_type(builder, x)
     filters, channels = w.shape[:2]
-    has_kernel = matmul.has_own_kernel(x_type, x) and (groups == 1 or divides(chunk_of(x_type), channels))
+    multiplications = x.shape[0] * dims.volume(geometry.output) * w.size
     has_library = _has_library(x, x_type, groups, channels) and not (builder.sums_may_overflow and x_type in HALVES)
+    is_tiled = matmul.has_own_kernel(builder, x_type, multiplications) or (x_type == FLOAT32 and not has_library)
+    has_kernel = is_tiled and (groups == 1 or divides(chunk_of(x_type), channels))
     if (groups > 1 and channels == 1) or matmul.is_short(dims.volume(w.shape[1:])):
         return _by_reduction(builder, x, w, groups, geometry, dtype)
     is_pointwise = groups == 1 and {*geometry.kernel, *geometry.strides} == {1} and x.shape[2:] == geometry.output

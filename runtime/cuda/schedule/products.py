@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dims import Dim
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
 from onnx_opt.runtime.cuda.codegen import products
@@ -105,8 +105,8 @@ class _Writer:
         if product.library is None:
             return own
         library: dict[str, Candidate] = {"library": self._by_library}
-        if not own:
-            return library | {"bare library": functools.partial(self._by_library, bare=True)}
+        if not own or (product.operands.a_type == FLOAT32 and dims.is_static((product.rows,))):
+            library["bare library"] = functools.partial(self._by_library, bare=True)
         return library | own if product.library_first else own | library
 
     def by_loops(self) -> Parts:

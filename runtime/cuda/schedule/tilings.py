@@ -19,6 +19,7 @@ _WIDTHS = (32, 64, 96, 128, 160, 192, 256)
 _WIDEST_BY_WARPS = 128
 _WIDEST_SPLIT = 64
 _LEAST_STAGES_OF_A_SPLIT = 3
+_LEAST_SPLIT_WORK = 2**24
 # In units of one row of one stage: what a stage costs besides its rows, and what joining a cluster's sums costs.
 _STAGE_COST = 32
 _JOINING_COST = 300
@@ -27,18 +28,28 @@ _JOINING_COST = 300
 def tilings(operands: Operands, target: Target, point: Point) -> list[Tiling]:
     """The few that are best for these sizes, the very best first."""
     sizes = (operands.b.shape[0], operands.rows, operands.b.shape[1], operands.tiles)
-    ranked = _ranked(*map(point, sizes), target, is_float32=operands.a_type == FLOAT32)
-    return ranked[: _CANDIDATES_FOR_A_RANGE if any(map(degrees, sizes)) else _CANDIDATES]
+    count = _CANDIDATES_FOR_A_RANGE if any(map(degrees, sizes)) else _CANDIDATES
+    ranked = functools.partial(_ranked, *map(point, sizes), target, is_float32=operands.a_type == FLOAT32)
+    if operands.a_type == FLOAT32 and not operands.tf32 and is_worth_splitting(point(operands.rows * operands.b.size)):
+        return [*ranked(splits_floats=True)[:count], ranked(splits_floats=False)[0]]
+    return ranked(splits_floats=False)[:count]
+
+
+def is_worth_splitting(multiplications: int) -> bool:
+    """Whether a float32 product takes long enough for tensor cores to matter."""
+    return multiplications >= _LEAST_SPLIT_WORK
 
 
 @functools.lru_cache(1024)
-def _ranked(batches: int, rows: int, columns: int, tiles: int, target: Target, *, is_float32: bool) -> list[Tiling]:
+def _ranked(
+    batches: int, rows: int, columns: int, tiles: int, target: Target, *, is_float32: bool, splits_floats: bool
+) -> list[Tiling]:
     def blocks(tiling: Tiling) -> int:
         return batches * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns) * tiling.split_k
 
     def cost(tiling: Tiling) -> float:
         stage = tiling.rows + tiling.columns + _STAGE_COST
-        if is_float32:  # its arithmetic takes longer than its copies
+        if is_float32 and not splits_floats:  # its arithmetic takes longer than its copies
             stage += tiling.rows * tiling.columns // 16
         storing = tiling.rows * tiling.columns / 32
         if tiling.split_k > 1:
@@ -46,6 +57,8 @@ def _ranked(batches: int, rows: int, columns: int, tiles: int, target: Target, *
         return ceil_div(blocks(tiling), target.multiprocessors) * (ceil_div(tiles, tiling.split_k) * stage + storing)
 
     def is_possible(tiling: Tiling) -> bool:
+        if splits_floats and tiling.split_bytes() > target.shared_bytes:
+            return False
         if tiling.split_k > 1:
             is_deep = tiles >= _LEAST_STAGES_OF_A_SPLIT * tiling.split_k
             return target.has_warpgroups and is_deep and tiling.columns <= _WIDEST_SPLIT
@@ -55,4 +68,6 @@ def _ranked(batches: int, rows: int, columns: int, tiles: int, target: Target, *
     widths = [width for width in _WIDTHS if width <= whole and (width.bit_count() == 1 or whole % width == 0)]
     options = itertools.starmap(Tiling, itertools.product(_HEIGHTS, widths, (1, 2, 4, 8)))
     best = sorted(filter(is_possible, options), key=cost)[:_CANDIDATES]
+    if splits_floats:
+        return [replace(tiling, splits_floats=True) for tiling in best]
     return [replace(tiling, crowded=blocks(tiling) > 2 * target.multiprocessors) for tiling in best]

@@ -123,6 +123,8 @@ class Tuner:
                 if point not in cells:
                     cells[point] = [point(size) for size in table.sizes]
                 table.fill(tuple(cells[point]))
+                # Leftovers may read as NaN, for which a float32 product takes a slower path.
+                self._device.clear(scratch, max(run.size for run in trial.values()))
                 replays = {pick: run.captured(scratch, table) for pick, run in trial.items()}
                 times = dict.fromkeys(replays, math.inf)
                 for pick in (*replays, *reversed(replays)):  # there and back, as the GPU's clock drifts
@@ -132,7 +134,7 @@ class Tuner:
 
 
 class _Run:
-    """One candidate's launches at one point, on memory that holds anything."""
+    """One candidate's launches at one point, on scratch memory."""
 
     def __init__(self, loader: Loader, launches: Sequence[Launch], question: Question) -> None:
         self._loader = loader

@@ -88,6 +88,9 @@ class Emulator:
     def ignoring_faults(self):
         yield  # timing runs nothing here
 
+    def clear(self, memory, size):
+        pass  # only timing needs it
+
     def load(self, kernels):
         self.kernels |= {kernel.source: kernel for kernel in kernels}
 

@@ -22,6 +22,7 @@ _KERNEL_FLAGS = "-O0 -fsanitize=alignment -fsanitize-undefined-trap-on-error"
 _WIDE = "#define INDEX_BITS 64\n"
 _WARPGROUPS = "#define HAS_WARPGROUPS\n"
 _MULTIPLY = re.compile(r"struct Multiply \{ DEVICE.*?m64n(\d+)k\d+\.\w+\.(\w+)\.(\w+) .*?\} \};", re.DOTALL)
+_SPLIT_MULTIPLY = re.compile(r"struct SplitMultiply \{.*?m64n(\d+)k.*?\} \};", re.DOTALL)
 _functions = {}
 _serial = itertools.count()
 _one_at_a_time = threading.Lock()
@@ -62,6 +63,7 @@ def _entry(number, kernel):
     arguments = ", ".join(f"*({text.rpartition(' ')[0]}*)(slots + {at})" for at, text in enumerate(parameters))
     # The shape and the types of the generated PTX instruction choose the emulated one.
     body = _MULTIPLY.sub(r"using Multiply = WarpgroupMultiply<\1, \2, \3>;", kernel.source.split("\n", 2)[2])
+    body = _SPLIT_MULTIPLY.sub(r"using SplitMultiply = WarpgroupSplitMultiply<\1>;", body)
     return f'namespace k{number} {{ {body} extern "C" void run{number}(u64* slots) {{ {kernel.name}({arguments}); }} }}'
 
 

@@ -37,6 +37,16 @@ inline void prefetch_to_l2(const void* source, u32 bytes) {
   if (size_t(source) % 16 || bytes % 16) abort();
 }
 inline void __syncthreads() { emulator::wait(emulator::blocks[blockIdx.y], emulator::threads); }
+inline bool __syncthreads_or(bool vote) {
+  static bool any[emulator::MOST_BLOCKS];
+  any[blockIdx.y] |= vote;
+  __syncthreads();
+  const bool result = any[blockIdx.y];
+  __syncthreads();
+  any[blockIdx.y] = false;
+  __syncthreads();
+  return result;
+}
 
 template <class T>
 T __shfl_xor_sync(u32, T value, int distance) {
@@ -128,6 +138,24 @@ void warpgroup_mma_64_by_columns(T*, float* d, const u32* a, u64 b) {
       d[at] += float(reinterpret_cast<const T*>(&word)[k % 2]) * float(tile_element<T>(b, k, result_column(at)));
     }
 }
+
+template <class T>
+void warpgroup_mma_from_registers(T*, float* d, int columns, const u32* a, u64 b) {
+  struct Fragment { u32 words[4]; };
+  constexpr int EACH = 4 / sizeof(T);
+  const Fragment* all = emulator::exchange(Fragment{{a[0], a[1], a[2], a[3]}});
+  for (int at = 0; at < columns / 2; ++at)
+    for (int k = 0; k < 8 * EACH; ++k) {
+      const u32& word = all[threadIdx.x % 32 / 4 * 4 + k / EACH % 4].words[at / 2 % 2 + k / EACH / 4 * 2];
+      d[at] += float(reinterpret_cast<const T*>(&word)[k % EACH]) * float(tile_element<T>(b, result_column(at), k));
+    }
+}
+template <int COLUMNS>
+struct WarpgroupSplitMultiply {
+  template <class T>
+  void add(T* type, float* d, const u32* a, u64 b) const { warpgroup_mma_from_registers(type, d, COLUMNS, a, b); }
+  void start(float* d, const u32* a, u64 b) const { memset(d, 0, 2 * COLUMNS), add((bf16*)0, d, a, b); }
+};
 
 inline void sync_cluster() { emulator::wait(emulator::cluster, emulator::threads * gridDim.y); }
 inline void load_from_block(u32 (&words)[4], u32 address, u32 rank) {
