@@ -53,14 +53,14 @@ def _measure(name: str, locks: Path) -> dict[str, float]:
         row["compile_s"] = round(time.perf_counter() - start)
     with _locked(locks / "machine", fcntl.LOCK_EX):
         row["eager_ms"] = median_ms(eager, torch.cuda.synchronize)
-        if ms := attempt(name, partial(_replayed_ms, eager)):
+        if ms := attempt(name, partial(replayed_ms, eager)):
             row["eager_graph_ms"] = ms
-        row["compiled_graph_ms"] = _replayed_ms(compiled)
+        row["compiled_graph_ms"] = replayed_ms(compiled)
     report(name, "PyTorch: " + ", ".join(f"{column} {value:.4g}" for column, value in row.items()))
     return row
 
 
-def _replayed_ms(call: Callable[[], object]) -> float:
+def replayed_ms(call: Callable[[], object]) -> float:
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
             call()

@@ -29,24 +29,37 @@ class RecurrentAttributes(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class _Cell:
+class Cell:
     """What one direction's step works with."""
 
     xp: XP
     index: int
-    weights: Value
-    """The recurrence's, [hidden, gates * hidden]."""
+    multiply: Callable[[Value, slice], Value]
+    """Multiplies a hidden state with the recurrence's weights for these gates."""
     bias: Value
     functions: Sequence[Function]
     clip: float
-    coarsen: Function | None
 
     def recur(self, hidden: Value, gates: slice = slice(None)) -> Value:
-        hidden = self.coarsen(hidden) if self.coarsen else hidden
-        return matmul(self.xp, hidden, self.weights[:, gates]) + self.bias[gates]
+        return self.multiply(hidden, gates) + self.bias[gates]
 
     def activate(self, function: int, x: Value) -> Value:
         return self.functions[function](x if self.clip == math.inf else self.xp.clip(x, -self.clip, self.clip))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A node's work with the time as its first axis, for an array library that runs all the steps at once."""
+
+    step: Callable[..., State]
+    cells: Sequence[Cell]
+    backwards: Sequence[bool]
+    x: Value
+    w: Value
+    r: Value
+    bias: Value
+    lengths: Value
+    initial: State
 
 
 def recurrent_shape(x: Info, w: Info, r: Info, *_: Info | None, layout: int = 0, **__: object) -> tuple[Info, ...]:
@@ -68,7 +81,7 @@ def rnn(
     hidden: Value = None,
     **attributes: Unpack[RecurrentAttributes],
 ) -> State:
-    def step(cell: _Cell, projected: Value, h: Value) -> State:
+    def step(cell: Cell, projected: Value, h: Value) -> State:
         return (cell.activate(0, projected + cell.recur(h)),)
 
     return run_layer(xp, step, ["Tanh"], (x, w, r, bias, lengths), (hidden,), attributes)
@@ -91,12 +104,12 @@ def gru(
     gates = slice(2 * size)
     rest = slice(2 * size, None)
 
-    def step(cell: _Cell, projected: Value, h: Value) -> State:
-        opened = cell.activate(0, projected[:, gates] + cell.recur(h, gates))
-        update = opened[:, :size]
-        reset = opened[:, size:]
+    def step(cell: Cell, projected: Value, h: Value) -> State:
+        opened = cell.activate(0, projected[..., gates] + cell.recur(h, gates))
+        update = opened[..., :size]
+        reset = opened[..., size:]
         recalled = reset * cell.recur(h, rest) if linear_before_reset else cell.recur(reset * h, rest)
-        return ((1 - update) * cell.activate(1, projected[:, rest] + recalled) + update * h,)
+        return ((1 - update) * cell.activate(1, projected[..., rest] + recalled) + update * h,)
 
     return run_layer(xp, step, ["Sigmoid", "Tanh"], (x, w, r, bias, lengths), (hidden,), attributes)
 
@@ -123,9 +136,9 @@ def lstm(
 def lstm_step(size: int, peepholes: Value, input_forget: int) -> Callable[..., State]:
     parts = [slice(index * size, (index + 1) * size) for index in range(4)]
 
-    def step(cell: _Cell, projected: Value, h: Value, c: Value) -> State:
+    def step(cell: Cell, projected: Value, h: Value, c: Value) -> State:
         def gate(index: int, seen: Value) -> Value:
-            level = levels[:, parts[index]]
+            level = levels[..., parts[index]]
             return cell.activate(0, level if peepholes is None else level + peepholes[cell.index, parts[index]] * seen)
 
         levels = projected + cell.recur(h)
@@ -134,7 +147,7 @@ def lstm_step(size: int, peepholes: Value, input_forget: int) -> Callable[..., S
             c = opened[:, parts[2]] * c + opened[:, parts[0]] * cell.activate(1, levels[:, parts[3]])
             return opened[:, parts[1]] * cell.functions[2](c), c
         admitted = gate(0, c)
-        c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * cell.activate(1, levels[:, parts[3]])
+        c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * cell.activate(1, levels[..., parts[3]])
         return gate(1, c) * cell.functions[2](c), c
 
     return step
@@ -164,15 +177,26 @@ def run_layer(
         initial = tuple(swapped)
     functions = list(_functions(xp, attributes.get("activations") or usual * len(backwards), attributes))
     gates = w.shape[1]
-    zeros = xp.zeros((x.shape[1], r.shape[2]), dtype=x.dtype)
     if bias is None:
         bias = xp.zeros((len(backwards), 2 * gates), dtype=x.dtype)
-    results = []
-    x = coarsen(x) if coarsen else x
+
+    def multiply(index: int, hidden: Value, columns: slice) -> Value:
+        return matmul(xp, coarsen(hidden) if coarsen else hidden, r[index, columns].transpose(1, 0))
+
     clip = attributes.get("clip", math.inf)
-    for index, backward in enumerate(backwards):
-        own = functions[index * len(usual) :]
-        cell = _Cell(xp, index, r[index].transpose(1, 0), bias[index, gates:], own, clip, coarsen)
+    cells = [
+        Cell(xp, index, functools.partial(multiply, index), bias[index, gates:], functions[index * len(usual) :], clip)
+        for index in range(len(backwards))
+    ]
+    at_once = None if coarsen or xp is np else getattr(xp, "recurrent_layer", None)
+    if at_once and (outputs := at_once(Layer(step, cells, backwards, x, w, r, bias, lengths, initial))):
+        if attributes.get("layout"):
+            return outputs[0].transpose(2, 0, 1, 3), *(xp.swapaxes(state, 0, 1) for state in outputs[1:])
+        return tuple(outputs)
+    x = coarsen(x) if coarsen else x
+    zeros = xp.zeros((x.shape[1], r.shape[2]), dtype=x.dtype)
+    results = []
+    for index, (cell, backward) in enumerate(zip(cells, backwards, strict=True)):
         projected = matmul(xp, x, w[index].transpose(1, 0)) + bias[index, :gates]
         state = tuple(zeros if value is None else value[index] for value in initial)
         results.append(_scan(xp, functools.partial(step, cell), projected, state, lengths, backward))

@@ -59,6 +59,10 @@ class Emitter(Source):
             known = self.known[key] = self._compute(expr, point, guard)
         return known
 
+    def assume(self, expr: Expr, point: Indices, guard: str, value: str) -> None:
+        """In this scope, `expr` at `point` has this value already."""
+        self.known[self._key(expr, point, guard)] = value
+
     def store(self, view: Load, point: Indices, value: str, guard: str = "", *, shift: Index | None = None) -> None:
         pointer, _ = self.pointer(view, written=True)
         position = combine([*point, shift or Index()], [*view.strides, 1])

@@ -14,13 +14,13 @@ from onnx_opt.rewriter.ir.dims import Dim, Sym
 from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from onnx_opt.rewriter.ops.math import special
 from onnx_opt.rewriter.ops.nn.attention import Scoring
-from onnx_opt.rewriter.ops.nn.recurrent import State
+from onnx_opt.rewriter.ops.nn.recurrent import Layer, State
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.codegen.scalars import FUNCTIONS
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import Apply, DeclinedError, Expr, Iota, Scalar, cast
 from onnx_opt.runtime.cuda.ir.program import SizeArray
-from onnx_opt.runtime.cuda.lowering import attention, matmul, operations, reductions, sequential
+from onnx_opt.runtime.cuda.lowering import attention, matmul, operations, recurrent, reductions, sequential
 from onnx_opt.runtime.cuda.lowering.arrays import Traced
 from onnx_opt.runtime.cuda.lowering.builder import Builder
 from onnx_opt.runtime.cuda.lowering.sizes import Size, as_shape, dim_of
@@ -175,6 +175,9 @@ class Tracer:
 
     def scatter_rows(self, table: Value, rows: Value, updates: Value) -> Traced:
         return sequential.scattered(self, self.traced(table), self.traced(rows), self.traced(updates))
+
+    def recurrent_layer(self, layer: Layer) -> State | None:
+        return recurrent.run(self, layer)
 
     def recurrence(self, advance: sequential.Advance, length: Any, state: State, *, backward: bool) -> State:
         return sequential.recurrence(self, advance, dim_of(length), state, backward=backward)

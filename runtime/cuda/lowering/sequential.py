@@ -46,7 +46,10 @@ def scattered(xp: Tracer, table: Traced, rows: Traced, updates: Traced) -> Trace
 
 
 def recurrence(xp: Tracer, advance: Advance, length: Dim, state: State, *, backward: bool) -> State:
-    """The stacked outputs and the last state. Each step is written before the next, and its output in its place."""
+    """The stacked outputs and the last state of a layer that the `recurrent` kernel cannot run.
+
+    Each step is written before the next, and its output in its place.
+    """
     stack = None
     for time in range(xp.env.pin(length))[:: -1 if backward else 1]:
         state, output = advance(time, state)

@@ -71,6 +71,24 @@ DEVICE void prefetch_to_l2(const void* source, u32 bytes) {
 #endif
 }
 
+// Counters by which blocks order their work. Whoever acquires a count sees what was written before its release.
+DEVICE u64 count_up(u64* counter) {
+  u64 before;
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(counter) : "memory");
+  return before;
+}
+DEVICE u64 count_up_in_order(u64* counter) {
+  u64 before;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(counter) : "memory");
+  return before;
+}
+DEVICE void release_count(u64* counter) { asm volatile("red.release.gpu.global.add.u64 [%0], 1;" ::"l"(counter) : "memory"); }
+DEVICE u64 acquire_count(const u64* counter) {
+  u64 count;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Sixteen bytes from global to shared memory, or zeros if not `inside`.

@@ -16,7 +16,7 @@ double fmod(double, double), pow(double, double);
 extern struct Place { unsigned x, y, z; } threadIdx, blockIdx, gridDim;
 
 namespace emulator {
-constexpr int MOST = 2048, MOST_BLOCKS = 8;
+constexpr int MOST = 4096, MOST_BLOCKS = 8;
 struct Barrier { int arrived, round; };
 // The running thread's number in its cluster, and its block's shared memory.
 extern unsigned fiber;

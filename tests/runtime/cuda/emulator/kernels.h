@@ -4,6 +4,7 @@
 #endif
 #include "fibers.h"
 #include "split_product.cuh"
+#include "recurrent.cuh"
 #include "attention.cuh"
 #include "few_rows.cuh"
 #include "single_query.cuh"

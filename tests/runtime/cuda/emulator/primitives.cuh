@@ -57,6 +57,11 @@ T __shfl_sync(u32, T value, int source) {
   return emulator::exchange(value)[source % 32];
 }
 
+inline u64 count_up(u64* counter) { return (*counter)++; }
+inline u64 count_up_in_order(u64* counter) { return (*counter)++; }
+inline void release_count(u64* counter) { ++*counter; }
+inline u64 acquire_count(const u64* counter) { return *counter; }
+
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - emulator::shared; }
 inline void copy_async(u32 target, const void* source, bool inside) {
   if (target + 16 > emulator::shared_bytes || (inside && size_t(source) % 16)) abort();

@@ -141,7 +141,7 @@ def test_a_model_of_each_family_is_one_stage(name, planner):
     session = Session(model, device="cuda", precision="fp16")
     session.run(None, feeds[0])
     assert programs_of(session)[0].stop == len(session._graph.nodes)
-    assert name in ("lstm", "gru") or not any(program.cut for program in programs_of(session))
+    assert not any(program.cut for program in programs_of(session))
 
 
 @each_network

@@ -29,11 +29,8 @@ TRACED = {
     ),
     "grid-sample": ("float[1,3,5,6] x, float[1,4,4,2] g | | y = GridSample(x, g)", 5),
     "pad-with-data": ("float[2,3] x, float v | int64[4] p = {1,0,0,2} | y = Pad(x, p, v)", 1),
-    "lstm": ("float[9,2,16] x | float[1,64,16] w, float[1,64,16] r | y = LSTM<hidden_size=16>(x, w, r)", 3 * 9 + 2),
-    "gru": (
-        "float[9,2,16] x | float[1,48,16] w, float[1,48,16] r | y = GRU<hidden_size=16>(x, w, r)",
-        5 * 9 + 2,
-    ),
+    "lstm": ("float[9,2,16] x | float[1,64,16] w, float[1,64,16] r | y = LSTM<hidden_size=16>(x, w, r)", 6),
+    "gru": ("float[9,2,16] x | float[1,48,16] w, float[1,48,16] r | y = GRU<hidden_size=16>(x, w, r)", 5),
     "if-on-a-size": (
         "float[N,8] x | int64 a = {0}, int64 two = {2} | s = Shape(x) n = Gather(s, a) c = Greater(n, two)"
         "t = If<then_branch = g () => (float[?,8] p) { p = Exp(x) },"
