@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,15 +16,21 @@ Inputs: TypeAlias = dict[str, Any]
 
 
 class FirstOutput(torch.nn.Module):  # type: ignore[misc]
-    """Gives every model one calling convention: positional tensors in, one tensor out."""
+    """Gives every model one calling convention: positional tensors in, one tensor out.
 
-    def __init__(self, model: Any) -> None:
+    The model gets the tensors under the names in `keywords`, if there are any.
+    """
+
+    def __init__(self, model: Any, keywords: Sequence[str] = ()) -> None:
         super().__init__()
         self.model = model
+        self.keywords = keywords
 
     def forward(self, *tensors: Any) -> Any:
-        result = self.model(*tensors)
-        return result if isinstance(result, torch.Tensor) else next(iter(result.values()))
+        result = self.model(**dict(zip(self.keywords, tensors, strict=True))) if self.keywords else self.model(*tensors)
+        while not isinstance(result, torch.Tensor):
+            result = next(iter(result.values() if isinstance(result, dict) else result))
+        return result
 
 
 def build(workload: Workload) -> tuple[Any, Inputs]:

@@ -4,7 +4,7 @@
 
 Quantized models stay in the folder, as FOLDER/NAME/SCHEME.onnx. The SQNR is against fp32, on a feed that calibration
 has not seen. The decoder gets int4 weights without calibration, and adds one token to a past of 128.
-Exits with 1 if a result has collapsed or a target is missed.
+Exits with 1 if a result has collapsed or a target is missed. The targets in milliseconds are for an H100.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from models.llama import TINYLLAMA, llama, step_feed
 
 DECODER, PAST = "tinyllama", 128
 LEAST_SPEEDUP = {"resnet50-b64": 1.2, "bert-base-b64": 1.2, "resnet50-b1": 1.0, "bert-base-b1": 1.0, DECODER: 1.5}
+MOST_INT8_MS = {"resnet50-b64": 1.10, "bert-base-b64": 1.85}  # on an H100
 LEAST_SQNR_DB = 6  # where the quantizer calls a model ruined
 CALIBRATION_SAMPLES, CALIBRATION_SEED = 16, 1
 
@@ -69,11 +70,14 @@ def compare(model: Path) -> bool:
     if not ours or not fp16:
         return False
     speedup, intact = fp16.ms / ours.ms, all(_sqnr_db(timing) >= LEAST_SQNR_DB for timing in (ours, fp16))
+    most_ms = MOST_INT8_MS.get(name) if model.stem == "int8" else None
+    limit = f" (target {most_ms:.2f})" if most_ms else ""
     text = (
-        f"{model.stem} {ours.ms:7.3f} ms  fp16 {fp16.ms:7.3f} ms  {speedup:5.2f}x (target {LEAST_SPEEDUP[name]})  "
+        f"{model.stem} {ours.ms:7.3f} ms{limit}  "
+        f"fp16 {fp16.ms:7.3f} ms  {speedup:5.2f}x (target {LEAST_SPEEDUP[name]})  "
         f"SQNR {_sqnr_db(ours):.1f} dB, fp16 {_sqnr_db(fp16):.1f} dB{'' if intact else ' WRONG'}"
     )
-    return report(name, text, met=intact and speedup >= LEAST_SPEEDUP[name])
+    return report(name, text, met=intact and speedup >= LEAST_SPEEDUP[name] and ours.ms <= (most_ms or math.inf))
 
 
 def _sqnr_db(timing: Timing) -> float:
