@@ -67,6 +67,7 @@ class Judge:
             each.name for each in compared if each.tensor not in reached and each.nature is not Nature.LABELS
         ]
         score.secondary = {output.name for output in compared if output.nature is Nature.CACHE}
+        score.waveforms = {output.name for output in compared if output.nature is Nature.WAVEFORM}
         if not self._is_real:  # what a model answers to noise says nothing of its task
             score.metrics = []
         return score

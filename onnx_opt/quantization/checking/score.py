@@ -24,6 +24,8 @@ class Verdict(IntEnum):
 _DECIBELS = (6.0, 15.0, 20.0)
 # Logits may be far off in the classes that do not matter, so for them only a collapse counts.
 _DECIBELS_OF_LOGITS = (6.0, 6.0, 10.0)
+# Noise is heard long before it changes what is said.
+_DECIBELS_OF_SOUND = (6.0, 20.0, 25.0)
 _LIMITS = {
     DIVERGENCE: (-2.0, -0.25, -0.12),
     DETECTIONS: (0.3, 0.8, 0.9),
@@ -40,6 +42,7 @@ class Score:
     """The outputs whose shapes changed, so that they could not be compared."""
     untouched: list[str] = field(default_factory=list)
     """Those that no quantized layer changed on these feeds, which says nothing of the quantization."""
+    waveforms: set[str] = field(default_factory=set)
     secondary: set[str] = field(default_factory=set)
     """Those that other outputs speak for."""
 
@@ -58,9 +61,10 @@ class Score:
 
     def findings(self) -> list[tuple[Verdict, str, str]]:
         """A verdict, the output and the figure, for each figure that counts. The worst comes first."""
-        logits = {metric.output for metric in self.metrics if metric.name == DIVERGENCE}
+        limits = {metric.output: _DECIBELS_OF_LOGITS for metric in self.metrics if metric.name == DIVERGENCE}
+        limits |= dict.fromkeys(self.waveforms, _DECIBELS_OF_SOUND)
         found = [
-            (_rated(value, _DECIBELS_OF_LOGITS if name in logits else _DECIBELS), name, f"{value:.1f} dB")
+            (_rated(value, limits.get(name, _DECIBELS)), name, f"{value:.1f} dB")
             for name, value in sorted(self.sqnr.items(), key=lambda item: item[1])
             if name not in self.secondary
         ]

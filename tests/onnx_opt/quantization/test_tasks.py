@@ -7,6 +7,7 @@ import onnx_opt
 from models import BUILDERS
 from models.llama import SMALL, llama, step_feed
 from onnx_opt.quantization.checking import speed
+from onnx_opt.quantization.checking.score import Score, Verdict
 from tests.judge import run_onnxruntime
 from tests.quantizing import build, decibels, mlp, normal_feeds, precisions
 
@@ -171,3 +172,8 @@ def test_a_slower_result_gets_a_warning(monkeypatch):
 def test_only_the_start_of_a_large_model_is_timed(monkeypatch):
     monkeypatch.setattr(speed, "_TIMED_BYTES", 4 * 64 * 64)
     assert onnx_opt.quantize(classifier(), calibration=ROWS).report.speed.timed_share == 64 / 74
+
+
+def test_sound_is_held_to_a_higher_limit_than_other_values():
+    assert Score(sqnr={"y": 18}).verdict is Verdict.FAIR
+    assert Score(sqnr={"y": 18}, waveforms={"y"}).verdict is Verdict.POOR
