@@ -23,8 +23,8 @@ from onnx_opt.passes.quantize.targets import Target
 from onnx_opt.rewriter import Constant, Tensor
 from onnx_opt.rewriter.ops import definition
 
-# From 32 dB on, only what is nearly free is worth having.
-SMALL_LOSS = 10**-3.2
+# From 35 dB on, only what is nearly free is worth having.
+SMALL_LOSS = 10**-3.5
 # A layer is widened if its share of the error is this many times its share of the cost.
 _LEAST_RETURN = 2.0
 _LEAST_RETURN_WHEN_GOOD = 8.0
