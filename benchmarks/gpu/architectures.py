@@ -132,11 +132,19 @@ def export(path: Path) -> None:
     architecture = ARCHITECTURES[path.parent.name]
     feed = _feed(architecture)
     model = FirstOutput(architecture.build(), keywords=list(feed) if len(feed) > 1 else ()).eval()
+    tensors = tuple(map(torch.from_numpy, feed.values()))
+    # Statistics from the feed keep the activations from vanishing, which would keep them in float32.
+    norms = [module for module in model.modules() if "BatchNorm" in type(module).__name__]
+    for norm in norms:
+        norm.train().momentum = None
+    if norms:
+        model(*(torch.cat([tensor[:2], tensor[:1] / 2]) for tensor in tensors))
+        model.eval()
     with drafting(path) as draft:
         np.savez(draft.with_name("inputs.npz"), allow_pickle=False, **feed)
         torch.onnx.export(
             model,
-            tuple(map(torch.from_numpy, feed.values())),
+            tensors,
             draft,
             input_names=list(feed),
             opset_version=18,

@@ -15,7 +15,7 @@ from onnx_opt.passes.analysis.masks import masking_nodes
 from onnx_opt.passes.analysis.observation import Spans, observe, observe_generated
 from onnx_opt.passes.analysis.products import INTEGER_PRODUCTS, PRODUCTS, is_outer_product
 from onnx_opt.rewriter import Constant, Graph, Node, Options, Tensor, Variable
-from onnx_opt.rewriter.ir import dtypes
+from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array, DType
 
 # Other inputs will reach further than the samples did.
@@ -26,6 +26,7 @@ _ESTIMATE_HEADROOM = 2
 _CONVERSION_BUDGET = Cost(flops=2e11, elements=2**26)
 _SESSION_BUDGET = Cost(flops=1e10, elements=2**23)
 _GROWING = ("Exp", "Pow", "Cosh", "Sinh", "CumSum", "CumProd", "ReduceProd", "ReduceSum", "ReduceSumSquare", "ReduceL1")
+_LONGEST_SHORT_SUM = 4
 _SQUARING_INSIDE = ("ReduceL2", "LpNormalization", "MeanVarianceNormalization", "LRN")
 _BOUNDED = frozenset(
     {
@@ -165,7 +166,7 @@ class Ranges:
         risks = risks[: _DATA_INPUTS.get(node.op)]
         if Risk.HUGE in risks and not (node.is_op("Div") and risks[-1] == Risk.HUGE):
             return Risk.HUGE
-        if node.is_op(*_GROWING, "Range") or squares(node):
+        if (node.is_op(*_GROWING, "Range") and not _is_short_sum(node)) or squares(node):
             return Risk.SUSPECT
         varying = [risk for tensor, risk in zip(operands, risks, strict=False) if not isinstance(tensor, Constant)]
         ends = node.is_op(*PRODUCTS) and len(varying) > 0 and not is_outer_product(node)
@@ -214,6 +215,14 @@ class Ranges:
 
 def squares(node: Node) -> bool:
     return node.is_op(*_SQUARING_INSIDE) or (node.is_op("Mul") and node.inputs[0] is node.inputs[1])
+
+
+def _is_short_sum(node: Node) -> bool:
+    """It grows no more than a few Adds do. A lowered Resize sums its taps this way."""
+    if not node.is_op("ReduceSum") or node.inputs[0].shape is None or node.outputs[0].shape is None:
+        return False
+    terms = dims.exact_quotient(dims.volume(node.inputs[0].shape), dims.volume(node.outputs[0].shape) or 1)
+    return isinstance(terms, int) and terms <= _LONGEST_SHORT_SUM
 
 
 def _scales_integer_sums(node: Node) -> bool:

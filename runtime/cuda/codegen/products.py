@@ -47,8 +47,9 @@ class Operands:
     overlapping: bool = False
     packed: Expr | None = None
     """What `b` holds, as [1, columns, blocks, block], if it is unpacked on its way into shared memory instead."""
-
     tf32: bool = False
+    merged: int = 1
+    """How many groups of a convolution each batch holds, with zeros between their weights."""
 
     @property
     def rows(self) -> Dim:
@@ -93,7 +94,8 @@ def kernel(
         operands = replace(operands, b=b.moved((*b.shape[:2], depth), (0, depth, 1), b.offset))
     result = _Writer(operands, tiling, target, fast_math).write(sums, epilogue, out)
     arithmetic = "split float32" if tiling.splits_floats else arithmetic_of(operands.a_type, tf32=operands.tf32)
-    return replace(result, split_k=tiling.split_k, flops=2 * operands.rows * b.size, arithmetic=arithmetic)
+    flops = 2 * operands.rows * (b.size // operands.merged)
+    return replace(result, split_k=tiling.split_k, flops=flops, arithmetic=arithmetic)
 
 
 def launch_bounds(target: Target, threads: int, registers: int, shared_bytes: int, split_k: int) -> str:

@@ -54,7 +54,7 @@ class Builder:
     def __init__(self, context: Context, env: ShapeEnv) -> None:
         self.context = context
         self.env = env
-        self.options = Options(context.target, fast_math=context.narrow is not None, tf32=context.tf32)
+        self.options = Options(context.target, fast_math=context.narrow is not None)
         self.tasks: list[Task] = []
         self.nodes: tuple[str, ...] = ()
         """The nodes that the next kernels are put down to. The last is the one being lowered."""

@@ -16,7 +16,15 @@ from onnx_opt.runtime.cuda.ir.sizes import round_up, typical
 from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
 from onnx_opt.runtime.cuda.lowering import few_rows, operations, quantized
 from onnx_opt.runtime.cuda.lowering.builder import Builder
-from onnx_opt.runtime.cuda.lowering.operands import aligned, chunk_of, is_aligned, operand_type, pitch_of, stacked
+from onnx_opt.runtime.cuda.lowering.operands import (
+    aligned,
+    chunk_of,
+    is_aligned,
+    operand_type,
+    pitch_of,
+    stacked,
+    uses_tf32,
+)
 from onnx_opt.runtime.cuda.lowering.pending import Pending
 from onnx_opt.runtime.cuda.lowering.sizes import shown
 from onnx_opt.runtime.cuda.schedule import products
@@ -34,11 +42,12 @@ def is_short(inner: Dim) -> bool:
     return not isinstance(inner, Sym) and inner < _SHORTEST_INNER
 
 
-def has_own_kernel(builder: Builder, dtype: DType, multiplications: Dim) -> bool:
+def has_own_kernel(builder: Builder, dtype: DType, rows: Dim, b: Expr) -> bool:
     """In float32, libraries are quicker unless ours splits the operands, but they serve only sizes that are known."""
     if dtype != FLOAT32:
         return dtype in _TENSOR_CORE_TYPES
-    return isinstance(multiplications, Sym) or (not builder.context.tf32 and is_worth_splitting(multiplications))
+    multiplications = rows * b.size
+    return isinstance(multiplications, Sym) or (not uses_tf32(builder, b) and is_worth_splitting(multiplications))
 
 
 def pending(builder: Builder, product: Product, dtype: DType) -> Load:
@@ -111,9 +120,7 @@ def _rows_by_matrix(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
     packed = quantized.packed_weight(b)
     a_type = operand_type(builder, a)
     is_scaled_by_item = _copied_operand(a, a_type) and movement.reshape(a, matrix) is None
-    if (
-        is_scaled_by_item and has_own_kernel(builder, a_type, rows * b.size) and is_weight(b)
-    ):  # as after squeeze-and-excite
+    if is_scaled_by_item and has_own_kernel(builder, a_type, rows, b) and is_weight(b):  # as after squeeze-and-excite
         return _planned(builder, operations.reshape(builder, a, (1, *a.shape)), b, dtype)
     a = stacked(builder, a, matrix)
     if packed and not isinstance(rows, Sym) and rows <= FEW_ROWS:
@@ -138,12 +145,13 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | No
     columns = b.shape[1]
     a_type = operand_type(builder, a)
     b_type = operand_type(builder, b)
+    tf32 = uses_tf32(builder, b)
     # A library reads a matrix by columns as it lies, which our kernel would have to copy.
     is_copy_costly = a_type in HALVES or (a_type == FLOAT32 and typical(rows) < _ROWS_THAT_REPAY_A_COPY)
     suits_library = is_copy_costly and dims.is_static((*a.shape, *b.shape)) and _is_few(batches)
     must_copy_b = not (is_weight(b) or packed or is_aligned(b, b_type))
     prefers_library = suits_library and must_copy_b and not builder.sums_may_overflow
-    has_kernel = has_own_kernel(builder, a_type, rows * b.size) and not prefers_library
+    has_kernel = has_own_kernel(builder, a_type, rows, b) and not prefers_library
     if not has_kernel and not dims.is_static((batches, columns, inner)):
         builder.note(f"products of {a_type} in sizes that change have no tiled kernel")
     pitch = pitch_of(columns, a_type) if is_weight(b) else columns
@@ -173,15 +181,13 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | No
             bias=bias,
             residual=residual and stack(residual),
             activation=activation,
-            tf32=builder.context.tf32,
+            tf32=tf32,
         )
 
     matrix = movement.narrow(padded, 1, 0, columns)
     has_library = a_type in (*HALVES, FLOAT32, FLOAT64) and _is_few(batches) and dims.is_static(padded.shape)
     result = Product(
-        operands=Operands(
-            a, matrix, len(a.shape) - 2, a_type, grouped=False, raw=raw, packed=packed, tf32=builder.context.tf32
-        ),
+        operands=Operands(a, matrix, len(a.shape) - 2, a_type, grouped=False, raw=raw, packed=packed, tf32=tf32),
         rows=batches * rows,
         columns=columns,
         pitch=pitch,

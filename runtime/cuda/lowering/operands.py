@@ -7,15 +7,27 @@ from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
 from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import HALVES, Expr, Load
-from onnx_opt.runtime.cuda.ir.sizes import divides, round_up
+from onnx_opt.runtime.cuda.ir.sizes import divides, fixed, round_up
+from onnx_opt.runtime.cuda.ir.weights import is_weight
 from onnx_opt.runtime.cuda.lowering import operations
 from onnx_opt.runtime.cuda.lowering.builder import Builder
 
 _PADDED_FROM = 16
+_LARGEST_TRANSFORM = 4096
 
 
 def operand_type(builder: Builder, expr: Expr) -> DType:
     return builder.narrow or FLOAT32 if expr.dtype == FLOAT32 else expr.dtype
+
+
+def uses_tf32(builder: Builder, b: Expr) -> bool:
+    """Whether a float32 product with `b` may round its operands.
+
+    In a 16-bit Session, a layer is float32 only for its range, and tf32 is as precise as float16. Smaller products
+    may transform coordinates.
+    """
+    is_layer = is_weight(b) and fixed(b.size) > _LARGEST_TRANSFORM
+    return builder.context.tf32 or (builder.context.narrow is not None and is_layer)
 
 
 def chunk_of(dtype: DType) -> int:

@@ -13,18 +13,23 @@ from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dims import Dim, Shape
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array, DType
 from onnx_opt.rewriter.ops.nn.windows import Windows
-from onnx_opt.runtime.cuda.codegen.products import Operands
+from onnx_opt.runtime.cuda.codegen.products import COLUMN_GROUP, Operands
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import HALVES, Apply, Expr, Gather, Load, Reduce, Scalar
 from onnx_opt.runtime.cuda.ir.guards import ShapeEnv
 from onnx_opt.runtime.cuda.ir.launches import Activation, ConvCall
 from onnx_opt.runtime.cuda.ir.sizes import ceil_div, dense_strides, divides, fixed, round_up
 from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
-from onnx_opt.runtime.cuda.lowering import matmul, operations
+from onnx_opt.runtime.cuda.lowering import matmul, operations, reductions
 from onnx_opt.runtime.cuda.lowering.builder import Builder
-from onnx_opt.runtime.cuda.lowering.operands import aligned, chunk_of, operand_type
+from onnx_opt.runtime.cuda.lowering.operands import aligned, chunk_of, operand_type, uses_tf32
 from onnx_opt.runtime.cuda.lowering.sizes import as_shape
 from onnx_opt.runtime.cuda.schedule.products import Product
+
+_MOST_MERGED_CHANNELS = 128
+_MOST_POOLED_CELLS = 64
+"""One thread takes up to this many."""
+_FEW_POOLED_RESULTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,17 @@ class Geometry:
         output = as_shape(env, windows.output)
         return Geometry(windows.kernel, windows.strides, windows.dilations, windows.before, output)
 
+    def separated(self, axis: int, sizes: Shape) -> tuple[Geometry, Geometry]:
+        """The windows along this axis alone, and those along the others in what that leaves."""
+        rank = len(sizes)
+        single = ((1,) * rank, (1,) * rank, (1,) * rank, (0,) * rank, sizes)
+
+        def mixed(along: tuple[Any, ...], across: tuple[Any, ...]) -> Geometry:
+            return Geometry(*((*b[:axis], a[axis], *b[axis + 1 :]) for a, b in zip(along, across, strict=True)))
+
+        own = (self.kernel, self.strides, self.dilations, self.before, self.output)
+        return mixed(own, single), replace(mixed(single, own), output=self.output)
+
     def after(self, sizes: Shape) -> Shape:
         axes = zip(sizes, self.kernel, self.strides, self.dilations, self.before, self.output, strict=True)
         return tuple(
@@ -62,10 +78,23 @@ def channels_first(expr: Expr) -> Expr:
 
 
 def pool(builder: Builder, x: Expr, geometry: Geometry, function: Any, fill: float) -> Expr:
+    """A large window is taken one axis at a time, which reads less and gives more threads work."""
+    spanned = [axis for axis, cells in enumerate(geometry.kernel) if cells > 1]
+    is_large = math.prod(geometry.kernel) > _MOST_POOLED_CELLS
+    if is_large and len(spanned) > 1:
+        first, geometry = geometry.separated(spanned[0], x.shape[2:])
+        lines = pool(builder, x, first, function, fill)
+        stored = builder.copy(lines, lines.dtype if function == "add" else None, movement.memory_order(lines))
+        result = pool(builder, stored, geometry, function, fill)
+        result.half |= x.half
+        return result
     shape = (*x.shape[:2], *geometry.output, *geometry.kernel)
     cost = operations.CHEAP * (4 if geometry.strides == geometry.kernel else 1)
     sources: list[movement.Source] = [(0, 1), (1, 1), *_moves(geometry.strides, 2), *_moves(geometry.dilations, 2)]
     cells = _cells(operations.movable(builder, x, cost), shape, sources, [0, 0, *(-p for p in geometry.before)], fill)
+    kept = len(shape) - len(geometry.kernel)
+    if is_large and builder.env.hint(dims.volume(shape[:kept])) < _FEW_POOLED_RESULTS:
+        return reductions.reduce(builder, function, cells, range(kept, len(shape)))
     return Reduce(function, cells, len(geometry.kernel), window=True)
 
 
@@ -73,10 +102,11 @@ def convolve(builder: Builder, x: Expr, w: Expr, groups: int, geometry: Geometry
     """Sums of `dtype`, with zeros as padding and no bias."""
     x_type = operand_type(builder, x)
     filters, channels = w.shape[:2]
-    multiplications = x.shape[0] * dims.volume(geometry.output) * w.size
+    rows = x.shape[0] * dims.volume(geometry.output)
+    merged = _groups_to_merge(builder, w, groups, x_type)
     has_library = _has_library(x, x_type, groups, channels) and not (builder.sums_may_overflow and x_type in HALVES)
-    is_tiled = matmul.has_own_kernel(builder, x_type, multiplications) or (x_type == FLOAT32 and not has_library)
-    has_kernel = is_tiled and (groups == 1 or divides(chunk_of(x_type), channels))
+    is_tiled = matmul.has_own_kernel(builder, x_type, rows, w) or (x_type == FLOAT32 and not has_library)
+    has_kernel = is_tiled and (groups == 1 or divides(chunk_of(x_type), merged * channels))
     if (groups > 1 and channels == 1) or matmul.is_short(dims.volume(w.shape[1:])):
         return _by_reduction(builder, x, w, groups, geometry, dtype)
     is_pointwise = groups == 1 and {*geometry.kernel, *geometry.strides} == {1} and x.shape[2:] == geometry.output
@@ -88,7 +118,9 @@ def convolve(builder: Builder, x: Expr, w: Expr, groups: int, geometry: Geometry
     if is_pointwise:
         result = matmul.rows_by_matrix(builder, x, operations.reshape(builder, w, (1, filters, channels)), dtype)
     else:
-        result = _planned(builder, x, w, groups, geometry, dtype, has_kernel=has_kernel, has_library=has_library)
+        result = _planned(
+            builder, x, w, groups, geometry, dtype, merged=merged, has_kernel=has_kernel, has_library=has_library
+        )
     return channels_first(operations.reshape(builder, result, (x.shape[0], *geometry.output, filters)))
 
 
@@ -141,6 +173,7 @@ def _planned(
     geometry: Geometry,
     dtype: DType,
     *,
+    merged: int,
     has_kernel: bool,
     has_library: bool,
 ) -> Load:
@@ -148,20 +181,23 @@ def _planned(
     w_type = operand_type(builder, w)
     chunk = chunk_of(x_type)
     filters = w.shape[0]
-    if has_kernel and is_weight(w) and _pairs_pixels(x, groups, geometry, chunk):
-        image, weights, geometry = _paired(builder, x, w, geometry, x_type, w_type)
+    tf32 = uses_tf32(builder, w)
+    if has_kernel and is_weight(w) and (pixels := _pixels_in_a_chunk(x, groups, geometry, chunk)) > 1:
+        image, weights, geometry = _packed(builder, x, w, geometry, pixels, x_type, w_type)
     else:
         if has_kernel:
             image = aligned(builder, x, x_type)
         else:
             image = x if isinstance(x, Load) and _is_dense(x, x_type) else builder.copy(x, x_type)
-        padded_channels = round_up(w.shape[-1], chunk) if has_kernel else w.shape[-1]
+        padded_channels = round_up(w.shape[-1], chunk) if has_kernel and groups == 1 else w.shape[-1]
         if isinstance(w, Load) and is_weight(w):
             weights = repacked(w, "filters", w_type, (*w.shape[:-1], padded_channels), lambda values: values)
         else:
             longer = movement.padded_axis(operations.movable(builder, w), len(w.shape) - 1, padded_channels)
             weights = builder.copy(longer, w_type)
-    channels = weights.shape[-1]
+    own_weights = _merged(w, groups, merged, w_type) if merged > 1 else weights
+    groups //= merged
+    channels = own_weights.shape[-1]
     rank = len(geometry.kernel)
     batch = image.shape[0]
     shape = (groups, batch, *geometry.output, *geometry.kernel, channels)
@@ -173,7 +209,7 @@ def _planned(
         (rank + 1, 1),
     ]
     unfolded = _cells(image, shape, sources, [0, *(-cells for cells in geometry.before), 0], 0)
-    matrix = movement.reshape(weights, (groups, filters // groups, dims.volume(weights.shape[1:])))
+    matrix = movement.reshape(own_weights, (groups, filters // groups, dims.volume(own_weights.shape[1:])))
     assert matrix is not None
 
     def library(
@@ -193,7 +229,7 @@ def _planned(
             bias=bias and as_image(bias, (*[1] * (rank + 1), filters)),
             residual=residual and as_image(residual, result),
             activation=activation,
-            tf32=builder.context.tf32,
+            tf32=tf32,
             strides=geometry.strides,
             dilations=geometry.dilations,
             before=tuple(map(fixed, geometry.before)),
@@ -201,9 +237,10 @@ def _planned(
         )
 
     overlapping = math.prod(geometry.kernel) > math.prod(geometry.strides)
-    tf32 = builder.context.tf32
     product = Product(
-        operands=Operands(unfolded, matrix, rank + 1, x_type, grouped=True, overlapping=overlapping, tf32=tf32),
+        operands=Operands(
+            unfolded, matrix, rank + 1, x_type, grouped=True, overlapping=overlapping, tf32=tf32, merged=merged
+        ),
         rows=batch * dims.volume(geometry.output),
         columns=filters,
         pitch=filters,
@@ -216,36 +253,66 @@ def _planned(
     return matmul.pending(builder, product, dtype)
 
 
-def _pairs_pixels(x: Expr, groups: int, geometry: Geometry, chunk: int) -> bool:
-    """An image's few channels waste most of a chunk. At a stride of two, two pixels can share one."""
-    steps = geometry.strides[-1], geometry.dilations[-1]
-    return groups == 1 and 2 * fixed(x.shape[-1]) <= chunk and steps == (2, 1) and isinstance(geometry.before[-1], int)
+def _groups_to_merge(builder: Builder, w: Expr, groups: int, dtype: DType) -> int:
+    """Thin groups fill neither a load nor a tile, so several become one, with zeros between their weights.
+
+    An infinity then spoils its neighbours' results too, which only a Session of lower precision accepts.
+    """
+    if groups == 1 or not is_weight(w) or not (dtypes.is_integer(dtype) or dtype == builder.narrow):
+        return 1
+    filters = fixed(w.shape[0]) // groups
+    channels = fixed(w.shape[1])
+    most = max(_MOST_MERGED_CHANNELS // channels, 1)
+    counts = [n for n in range(1, most + 1) if groups % n == 0 and divides(chunk_of(dtype), n * channels)]
+    return max((count for count in counts if count * filters <= COLUMN_GROUP), default=min(counts, default=1))
 
 
-def _paired(
-    builder: Builder, x: Expr, w: Any, geometry: Geometry, x_type: DType, w_type: DType
-) -> tuple[Load, Load, Geometry]:
-    chunk = chunk_of(x_type)
-    shift = fixed(geometry.before[-1]) % 2
-    width = (geometry.kernel[-1] + shift + 1) // 2
-    pairs = dims.ceil_div(x.shape[-2], 2)
-    even = (*x.shape[:-2], 2 * pairs, chunk // 2)
-    stored = builder.copy(movement.padded(operations.movable(builder, x), [0] * len(even), even), x_type)
-    shape = (*x.shape[:-2], pairs, chunk)
+def _merged(w: Any, groups: int, count: int, dtype: DType) -> Load:
+    """The filters, with channels last, of `count` times fewer groups."""
+    channels = fixed(w.shape[-1])
 
     def pack(values: Array) -> Array:
-        paired = np.zeros((*values.shape[:-2], 2 * width, chunk // 2), values.dtype)
-        paired[..., shift : shift + values.shape[-2], : values.shape[-1]] = values
-        return paired.reshape(*values.shape[:-2], width, chunk)
+        by_group = values.reshape(groups // count, count, -1, channels)
+        merged = np.zeros((*by_group.shape[:3], count, channels), values.dtype)
+        for group in range(count):
+            merged[:, group, :, group] = by_group[:, group]
+        return merged.reshape(*values.shape[:-1], count * channels)
+
+    return repacked(w, ("merged", groups, count), dtype, (*w.shape[:-1], count * channels), pack)
+
+
+def _pixels_in_a_chunk(x: Expr, groups: int, geometry: Geometry, chunk: int) -> int:
+    """An image's few channels waste most of a chunk. Where windows skip pixels, several can share one."""
+    if groups != 1 or geometry.dilations[-1] != 1 or not isinstance(geometry.before[-1], int):
+        return 1
+    room = max(chunk // fixed(x.shape[-1]), 1)
+    return math.gcd(geometry.strides[-1], 1 << (room.bit_length() - 1))
+
+
+def _packed(
+    builder: Builder, x: Expr, w: Any, geometry: Geometry, pixels: int, x_type: DType, w_type: DType
+) -> tuple[Load, Load, Geometry]:
+    chunk = chunk_of(x_type)
+    shift = -fixed(geometry.before[-1]) % pixels
+    width = ceil_div(geometry.kernel[-1] + shift, pixels)
+    chunks = dims.ceil_div(x.shape[-2], pixels)
+    whole = (*x.shape[:-2], pixels * chunks, chunk // pixels)
+    stored = builder.copy(movement.padded(operations.movable(builder, x), [0] * len(whole), whole), x_type)
+    shape = (*x.shape[:-2], chunks, chunk)
+
+    def pack(values: Array) -> Array:
+        packed = np.zeros((*values.shape[:-2], pixels * width, chunk // pixels), values.dtype)
+        packed[..., shift : shift + values.shape[-2], : values.shape[-1]] = values
+        return packed.reshape(*values.shape[:-2], width, chunk)
 
     return (
         stored.moved(shape, dense_strides(shape), 0),
-        repacked(w, ("paired", shift), w_type, (*w.shape[:-2], width, chunk), pack),
+        repacked(w, ("packed", pixels, shift), w_type, (*w.shape[:-2], width, chunk), pack),
         replace(
             geometry,
             kernel=(*geometry.kernel[:-1], width),
-            strides=(*geometry.strides[:-1], 1),
-            before=(*geometry.before[:-1], (geometry.before[-1] + shift) // 2),
+            strides=(*geometry.strides[:-1], geometry.strides[-1] // pixels),
+            before=(*geometry.before[:-1], (geometry.before[-1] + shift) // pixels),
         ),
     )
 

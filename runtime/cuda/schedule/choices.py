@@ -26,7 +26,6 @@ class Options:
     target: Target
     fast_math: bool
     """Whether approximations are allowed whose error vanishes in a 16-bit result."""
-    tf32: bool
     memo: KernelMemo = field(default_factory=KernelMemo)
 
 

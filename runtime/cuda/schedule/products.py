@@ -75,7 +75,7 @@ def choice(options: Options, product: Product, view: Load, expr: Expr, out: Load
     else:
         inputs = signature(operands.a) + signature(operands.packed or operands.b)
     return Choice(
-        problem=repr((inputs, signature(expr), signature(out), options.tf32, options.fast_math)),
+        problem=repr((inputs, signature(expr), signature(out), operands.tf32, options.fast_math)),
         work=2 * operands.rows * operands.b.size,
         candidates=writer.candidates,
         last_resort=writer.by_loops,

@@ -51,6 +51,7 @@ def test_layers_share_a_mask_that_is_computed(planner):
 
 @pytest.mark.parametrize(("groups", "kernel"), [(3, "window"), (33, "window"), (2, "cudnn"), (32, "cudnn")])
 def test_cudnn_gets_no_groups_that_it_would_read_past(groups, kernel, planner):
+    planner.prefer = "library"
     found = launches(f"float[1,{4 * groups},6,6] x | float[{4 * groups},4,3,3] w | y = Conv<group={groups}>(x, w)")
     assert [launch.name for launch in found if launch.name != "pointwise"] == [kernel]
 
