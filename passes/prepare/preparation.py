@@ -6,6 +6,7 @@ from onnx_opt.passes.pipelines import pipeline
 from onnx_opt.passes.precision import ConvertPrecision
 from onnx_opt.passes.prepare.expansion import expand_function_operators
 from onnx_opt.passes.prepare.unpacking import unpack_weights
+from onnx_opt.passes.prepare.unrolling import unroll_loops
 from onnx_opt.passes.simplify.inlining import inline_functions
 from onnx_opt.rewriter import Model, Options, PassManager, Repeat, Variable
 from onnx_opt.rewriter.inference import forget
@@ -18,6 +19,8 @@ def prepare(model: Model, device: str, *, precision: str | None = None, keep_io_
     prepare_as_written(model)
     options = Options(for_runtime=True)
     PassManager(pipeline("cuda" if device == "cuda" else "portable"), options=options).run(model)
+    if device == "cuda" and any(node.is_op("Loop", "Scan") for node in model.graph.walk()):
+        PassManager([unroll_loops, *pipeline("cuda")], options=options).run(model)
     if device == "cpu":
         PassManager([unpack_weights], options=options).run(model)
         if precision in ("fp16", "bf16"):

@@ -29,7 +29,7 @@ def branch(xp: XP, condition: Value, *, then_branch: Body, else_branch: Body) ->
 def _loop_body_inputs(*inputs: Info | None, body: Graph) -> list[Info]:
     """A carried value may change its shape on each trip, so only its type is known."""
     carried = [Info(x.dtype if x else None) for x in inputs[2:]]
-    return [Info(dtypes.INT64, _counter_shape(body.inputs[0])), Info(dtypes.BOOL), *carried]
+    return [Info(dtypes.INT64, counter_shape_of(body.inputs[0])), Info(dtypes.BOOL), *carried]
 
 
 def _loop_shape(
@@ -37,8 +37,8 @@ def _loop_shape(
 ) -> list[Info]:
     results = [tensor.info for tensor in body.outputs[1:]]
     trips: dims.Dim = dims.unknown()
-    starts = condition is None or _is_true(condition)
-    if limit and limit.value is not None and starts and _never_stops(body):
+    starts = condition is None or is_true(condition)
+    if limit and limit.value is not None and starts and never_stops(body):
         trips = dims.maximum(limit.elements[0], 0)
     carried = [_either(start or Info(), end) for start, end in zip(initial, results, strict=False)]
     return carried + [_stacked_info(info, trips, 0) for info in results[len(initial) :]]
@@ -52,10 +52,10 @@ def loop(xp: XP, limit: Value = None, condition: Value = None, *initial: Value, 
     scanned = body.graph.outputs[1 + len(slots) :]
     rows: list[list[Value]] = [[] for _ in scanned]
     going = condition is None or bool(condition.reshape(()))
-    endless = _never_stops(body.graph)
-    counter_shape = _counter_shape(counter)
+    endless = never_stops(body.graph)
+    counter_shape = counter_shape_of(counter)
     rank = len(counter_shape)
-    true = xp.ones(_counter_shape(flag), dtypes.BOOL)
+    true = xp.ones(counter_shape_of(flag), dtypes.BOOL)
     for trip in itertools.count() if limit is None else range(int(limit.reshape(()))):
         if not going:
             break
@@ -108,7 +108,7 @@ def scan(
     count = len(inputs) - num_scan_inputs
     states = inputs[:count]
     scanned = body.graph.outputs[count:]
-    layouts = _layouts(num_scan_inputs, scan_input_axes, scan_input_directions)
+    layouts = scan_layouts(num_scan_inputs, scan_input_axes, scan_input_directions)
     sources = [xp.moveaxis(x, axis, 0)[::step] for x, (axis, step) in zip(inputs[count:], layouts, strict=True)]
     if len({len(source) for source in sources}) != 1:
         raise ValueError(f"the scanned inputs have the lengths {[len(source) for source in sources]}")
@@ -119,7 +119,7 @@ def scan(
             raise ValueError("a state changes its shape from one step to the next")
         states = tuple(results[:count])
         steps.append(results[count:])
-    layouts = _layouts(len(scanned), scan_output_axes, scan_output_directions)
+    layouts = scan_layouts(len(scanned), scan_output_axes, scan_output_directions)
     stacked = [
         _stack(xp, [results[index] for results in steps[::step]], scanned[index], axis)
         for index, (axis, step) in enumerate(layouts)
@@ -144,25 +144,25 @@ def batched_scan(
     return tuple(xp.stack(outputs) for outputs in zip(*samples, strict=True))
 
 
-def _layouts(count: int, axes: Sequence[int], directions: Sequence[int]) -> list[tuple[int, int]]:
+def scan_layouts(count: int, axes: Sequence[int], directions: Sequence[int]) -> list[tuple[int, int]]:
     """The axis and the step of each scanned input or output."""
     return [(axes[i] if axes else 0, -1 if directions and directions[i] else 1) for i in range(count)]
 
 
-def _counter_shape(tensor: Tensor) -> tuple[int, ...]:
+def counter_shape_of(tensor: Tensor) -> tuple[int, ...]:
     """Exporters declare a body's trip number and condition as scalars or as vectors of one element."""
     return (1,) if tensor.declared and len(tensor.declared.type.tensor_type.shape.dim) == 1 else ()
 
 
-def _is_true(info: Info) -> bool:
+def is_true(info: Info) -> bool:
     return info.is_constant and bool(info.array.all())
 
 
-def _never_stops(body: Graph) -> bool:
+def never_stops(body: Graph) -> bool:
     condition = body.outputs[0]
     while condition.producer and condition.producer.is_op("Identity"):
         condition = condition.producer.inputs[0]
-    return condition is body.inputs[1] or _is_true(condition.info)
+    return condition is body.inputs[1] or is_true(condition.info)
 
 
 def _either(a: Info, b: Info) -> Info:
