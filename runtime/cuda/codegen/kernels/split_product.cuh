@@ -61,6 +61,7 @@ struct SplitProduct : Product<float, float, float, ROWS, COLUMNS, STAGES, 0> {
     warpgroup_mma.start(partial, a.corrections[0], tile_descriptor(corrections));
     UNROLL for (int step = 1; step < 4; ++step)
       warpgroup_mma.add((bf16*)0, partial, a.corrections[step], tile_descriptor(corrections) + 2 * step);
+    begin_warpgroup_mma();  // only instructions of one shape follow each other without a fence
     UNROLL for (int step = 0; step < 4; ++step)
       warpgroup_mma.add((tf32*)0, partial, a.high[step], tile_descriptor(high) + 2 * step);
     commit_warpgroup_mma();
