@@ -97,6 +97,8 @@ class Scoring:
 
     def _weigh(self, xp: XP, scores: Value, v: Value) -> Value:
         powers, total = self._powers(xp, scores)
+        if xp is not np:  # the kernel that writes the powers has their totals at hand, which a later one would not
+            return _grouped_product(xp, powers / total, as_type(v, powers.dtype))
         return _grouped_product(xp, powers, as_type(v, powers.dtype)) / total
 
     def _attend_in_pieces(self, q: Value, k: Value, v: Value) -> Value:
