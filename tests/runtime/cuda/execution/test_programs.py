@@ -164,9 +164,10 @@ def test_a_size_that_broadcasts_or_is_zero_gets_a_variant(gpu):
     assert len(programs_of(session)) == 5
 
 
-def test_only_a_recurrent_layer_is_compiled_for_each_length(gpu):
+def test_only_a_layer_that_runs_step_by_step_is_compiled_for_each_length(gpu):
     model, _ = build(
-        "float[L,N,8] x | float[1,24,8] w, float[1,24,8] r | t = Tanh(x) h = GRU<hidden_size=8>(t, w, r) y = Softmax(h)"
+        "double[L,N,8] x | double[1,24,8] w, double[1,24,8] r"
+        "| t = Tanh(x) h = GRU<hidden_size=8>(t, w, r) y = Softmax(h)"
     )
     session = for_any_size(Session(model, device=gpu))
     for length, batch in ((3, 2), (3, 5), (4, 1)):

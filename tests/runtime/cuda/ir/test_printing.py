@@ -25,7 +25,7 @@ GRAPHS = {
         {"H": (32, 64), "W": (32, 64)},
     ),
     "cuts": (
-        "float[L,1,8] x | float[1,8,8] w, int64[1] k = {2}"
+        "double[L,1,8] x | double[1,8,8] w, int64[1] k = {2}"
         "| t = Tanh(x) h = RNN<hidden_size=8>(t, w, w) n = Neg(h) v, i = TopK(n, k) y = Exp(v)",
         {"L": 2},
     ),
