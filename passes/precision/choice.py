@@ -33,6 +33,8 @@ class Choice:
                 rw.decline("the node is to be kept")
             elif signature is None:
                 rw.decline(f"the operator needs float32, or has no {dtype} in opset {node.opset}")
+            elif _multiplies_integers(node):
+                rw.decline("casts between it and its DequantizeLinear nodes would hide the quantized product")
             elif not self._fits(node, signature):
                 rw.decline(f"its values may not fit {dtype}")
             elif self._is_sensitive(node, signature):
@@ -97,6 +99,11 @@ class Choice:
         interface = {tensor for tensor in tensors if tensor.is_output or tensor.producer is None}
         if_narrow, if_wide = beside_wide | (interface - self.narrow_io), interface & self.narrow_io
         return bool(beside_wide) and len(if_wide) < len(if_narrow)
+
+
+def _multiplies_integers(node: Node) -> bool:
+    sources = [tensor.producer for tensor in node.inputs[:2]]
+    return node.is_op("MatMul", "Gemm", "Conv") and all(each and each.is_op("DequantizeLinear") for each in sources)
 
 
 def _slots(node: Node, signature: Signature) -> Iterator[Tensor]:

@@ -8,7 +8,7 @@ from onnx_opt.rewriter import Constant, Node, Pass, Rewriter
 from onnx_opt.rewriter.inference import BAD_ARGUMENTS
 from onnx_opt.rewriter.ops import definition
 
-_STEPS = ("QuantizeLinear", "DequantizeLinear", "Transpose")
+_STEPS = ("QuantizeLinear", "DequantizeLinear", "Transpose", "Cast", "Mul")
 
 
 class UnpackWeights(Pass):

@@ -65,7 +65,7 @@ class Target:
         return not self.zero_points and (lowest < 0 or not self.unsigned)
 
 
-# From single convolutions in ONNX Runtime on one x86 core with VNNI.
+# Estimates for ONNX Runtime on one x86 core with VNNI.
 _CPU = Costs(integer=0.3, float_depthwise=4, integer_depthwise=3, integer_patch=25, conversion=20, weight_byte=1.5)
 # From an H100's peaks: int8 has twice the rate of 16 bits, and a byte from memory takes as long as 150 multiplications.
 # Conversions are fused into the kernel before them.

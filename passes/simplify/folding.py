@@ -37,7 +37,7 @@ def _fold(rw: Rewriter, node: Node) -> None:
     if operator is None or node.is_op("Identity") or not is_foldable(node, operator, input_infos(node)):
         return
     growth = _growth(node)
-    if growth is None or growth > rw.options.fold_limit:
+    if growth is None or (growth > rw.options.fold_limit and not _widens_scales(rw, node)):
         rw.decline("the result's size is unknown" if growth is None else f"the model would grow by {growth} bytes")
         return
     inputs = [tensor.values if isinstance(tensor, Constant) else None for tensor in node.inputs]
@@ -50,6 +50,13 @@ def _fold(rw: Rewriter, node: Node) -> None:
     for tensor, result in zip(list(node.outputs), results, strict=False):
         if tensor.is_used:
             rw.replace(tensor, result)
+
+
+def _widens_scales(rw: Rewriter, node: Node) -> bool:
+    """Scales are stored in 16 bits to keep the file small. A Session's kernels want them as constants."""
+    result = node.outputs[0]
+    are_scales = all(user.is_op("DequantizeLinear") and user.inputs[1] is result for user in result.outputs)
+    return rw.options.for_runtime and node.is_op("Cast") and are_scales
 
 
 def _growth(node: Node) -> int | None:

@@ -70,3 +70,17 @@ def test_cuda_leaves_the_stem_and_depthwise_convolutions_float_and_pools_integer
 def test_a_cpu_session_dequantizes_weights_once():
     session = onnx_opt.Session(onnx_opt.quantize(mlp(), scheme="int4"))
     assert "DequantizeLinear" not in {record.name for record in session.profile(normal_feeds(1, 2, 64)[0])}
+
+
+@pytest.mark.parametrize("target", ["portable", "cuda"])
+def test_a_session_widens_large_stored_scales_once(target):
+    model = build("(float[N,1024] x) => (float[N,2048] y) { y = MatMul(x, w) }", 21, w=(1024, 2048))
+    session = onnx_opt.Session(onnx_opt.quantize(model, scheme="int4", target=target))
+    assert [record.name for record in session.profile(normal_feeds(1, 1024)[0])] == ["MatMul"]
+
+
+@pytest.mark.filterwarnings("ignore:fp16 converted")
+def test_fp16_conversion_keeps_products_next_to_their_dequantize():
+    quantized = onnx_opt.quantize(mlp(), calibration=normal_feeds(4, 8, 64), target="cuda")
+    products = nodes(onnx_opt.optimize(quantized, precision="fp16"), "MatMul")
+    assert [sources(node) for node in products] == [["DequantizeLinear", "DequantizeLinear"]] * 2
