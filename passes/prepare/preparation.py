@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnx_opt.passes.pipelines import pipeline
 from onnx_opt.passes.precision import ConvertPrecision
 from onnx_opt.passes.prepare.expansion import expand_function_operators
+from onnx_opt.passes.prepare.packed_projections import merge_packed_projections
 from onnx_opt.passes.prepare.unpacking import unpack_weights
 from onnx_opt.passes.prepare.unrolling import unroll_loops
 from onnx_opt.passes.simplify.inlining import inline_functions
@@ -21,6 +22,8 @@ def prepare(model: Model, device: str, *, precision: str | None = None, keep_io_
     PassManager(pipeline("cuda" if device == "cuda" else "portable"), options=options).run(model)
     if device == "cuda" and any(node.is_op("Loop", "Scan") for node in model.graph.walk()):
         PassManager([unroll_loops, *pipeline("cuda")], options=options).run(model)
+    if device == "cuda":
+        PassManager([merge_packed_projections], options=options).run(model)
     if device == "cpu":
         PassManager([unpack_weights], options=options).run(model)
         if precision in ("fp16", "bf16"):
