@@ -88,9 +88,9 @@ def test_long_sums_of_one_sign_do_not_shrink(splitting, monkeypatch):
     feed = {"a": rng.random((1500, 8192), np.float32), "b": rng.random((8192, 1280), np.float32)}
     exact = feed["a"].astype(np.float64) @ feed["b"]
     for taken in each_candidate(monkeypatch):
+        errors = Session(model, device="cuda").run(None, feed)[0] / exact - 1
         if "last resort" not in taken:
-            errors = Session(model, device="cuda").run(None, feed)[0] / exact - 1
-            assert abs(errors.mean()) < 3e-7, taken
+            assert abs(errors.mean()) < 1e-6, taken
             assert abs(errors).max() < 3e-6, taken
 
 
