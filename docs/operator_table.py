@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 
 from onnx_opt.rewriter.ops import all_operators
+from onnx_opt.runtime.cuda.lowering.registry import HAVE_OWN_KERNELS
 
 PAGE = Path(__file__).with_name("operators.md")
 INTRODUCTION = """\
@@ -33,7 +34,8 @@ def render() -> str:
         groups[schema.domain, schema.name] = "Through their bodies" if has_body else "Not supported"
     for operator in all_operators():
         if operator.compute.__module__.startswith("onnx_opt."):  # not those that users register
-            group = "On the host" if operator.numpy_only else "Pointwise" if operator.pointwise else "On the device"
+            on_host = operator.numpy_only and operator.name not in HAVE_OWN_KERNELS
+            group = "On the host" if on_host else "Pointwise" if operator.pointwise else "On the device"
             groups[operator.domain, operator.name] = group
     names: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for (domain, name), group in sorted(groups.items()):

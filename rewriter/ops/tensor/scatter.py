@@ -80,8 +80,6 @@ def _scatter_rows(xp: XP, table: Value, rows: Value, updates: Value, reduction: 
     if not updates.size:
         return table
     if reduction == "none":
-        if traced := getattr(xp, "scatter_rows", None):
-            return traced(table, rows, updates)
         result = table.copy()
         if xp is np and table.shape[1:] == (1,):  # NumPy indexes vectors faster than rows of one
             result[:, 0][rows] = updates[:, 0]

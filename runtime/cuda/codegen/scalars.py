@@ -41,6 +41,8 @@ _FORMULAS = {
     "isnan": "{0} != {0}",
     "isinf": "op::absolute({0}) == INFINITE",
     "where": "{0} ? {1} : {2}",
+    # An index into {1} elements, from their start. One that is out of range becomes {2}.
+    "index_below": "u64({0} + ({0} < 0) * {1}) < u64({1}) ? {0} + ({0} < 0) * {1} : {2}",
     "quantize_int8": "op::quantize<-128>({0}, {1})",
     "quantize_uint8": "op::quantize<0>({0}, {1})",
     "dequantize": "(as_float({0}) - as_float({2})) * float({1})",

@@ -70,12 +70,12 @@ class CudaEngine:
         """Outputs are on the device if any input is, and else on the host."""
         stay = any(map(self._is_on_device, inputs.values()))
         with self.turn():
-            results = self._runner.run(inputs, borrow=True)
+            results = self._runner.run(inputs, borrow=True, for_host=not stay)
             # Many callers never send another shape, and libraries are at their best for sizes that are known.
             if self._awaits_first_request:
                 self._awaits_first_request = False
                 if self._runner.specialize(inputs):
-                    results = self._runner.run(inputs, borrow=True)
+                    results = self._runner.run(inputs, borrow=True, for_host=not stay)
             results = [self._exchangeable(value) for value in results]
             results = [self._owned(value, stay) for value in results] if stay else self._on_host(results)
             self._plans.settle()
@@ -167,5 +167,6 @@ class CudaEngine:
         return eager.to_device(self.device, value) if on_device and value.dtype in ARRAY_TYPES else value.copy()
 
     def _on_host(self, results: list[Value]) -> list[Value]:
-        copies = iter(self.device.read([value for value in results if self.device.holds(value)]))
+        held = [value for value in results if self.device.holds(value)]
+        copies = iter(self.device.read(held) if held else ())
         return [next(copies) if self.device.holds(value) else self._owned(value, False) for value in results]

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+
+import numpy as np
 
 from onnx_opt.rewriter import Constant, Graph, Tensor
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
@@ -13,11 +16,15 @@ from onnx_opt.runtime.cuda.driver.device import ARRAY_TYPES
 from onnx_opt.runtime.cuda.execution import eager
 from onnx_opt.runtime.cuda.execution.executable import Executable, Invocation
 from onnx_opt.runtime.cuda.execution.plans import PlanCache
+from onnx_opt.runtime.cuda.ir.program import COUNTS
 from onnx_opt.runtime.cuda.lowering import fusion
 from onnx_opt.runtime.cuda.lowering.analysis import DEFAULT, Call, GraphAnalysis
 from onnx_opt.runtime.cuda.lowering.builder import Context
 from onnx_opt.runtime.cuda.lowering.stages import HOST_ELEMENTS, Mode, Source, lower
 from onnx_opt.runtime.cuda.lowering.state import State
+
+_MOST_PADDED_BYTES = 512 << 10
+"""Copying this much padding to the host takes about as long as a second wait."""
 
 
 class Runner:
@@ -41,8 +48,11 @@ class Runner:
         self._uploaded: dict[Tensor, Value] = {}
         context.weights.adopt([*analysis.constants.values(), *analysis.defaults.values()])
 
-    def run(self, inputs: Mapping[Tensor, Value], *, borrow: bool = False) -> list[Value]:
-        """The outputs, on the host or the device. With `borrow`, they may lie in the arena until the next run."""
+    def run(self, inputs: Mapping[Tensor, Value], *, borrow: bool = False, for_host: bool = False) -> list[Value]:
+        """The outputs, on the host or the device. With `borrow`, they may lie in the arena until the next run.
+
+        `for_host` says that the caller will read them, so they may come along with their sizes.
+        """
         analysis = self._analysis
         calls = analysis.calls
         values = dict(inputs)
@@ -52,7 +62,8 @@ class Runner:
             invocation = self._plans.invocation(self._source, position, values)
             program = invocation.executable.program
             position = program.stop
-            self._launch(invocation, values, copy=not borrow or position < len(calls))
+            is_last = position == len(calls)
+            self._launch(invocation, values, copy=not borrow or not is_last, for_host=for_host and is_last)
             if program.next_runs_alone:
                 self._run_eagerly(calls[position], values)
                 position += 1
@@ -77,7 +88,7 @@ class Runner:
             return None
         source = self._with_state(state) if state else self._source
         stage = lower(source, 0, inputs, Mode.BOUND)
-        is_whole = stage.end.stop == len(analysis.calls) and not stage.host_results
+        is_whole = stage.end.stop == len(analysis.calls) and not stage.host_results and not stage.padded
         if not is_whole or not all(map(eager.fits_device, stage.results.values())):
             return None
         return self._plans.bound(source, stage, inputs)
@@ -110,7 +121,9 @@ class Runner:
         if wanted:
             values.update(zip(wanted, self._device.read([values[tensor] for tensor in wanted]), strict=True))
 
-    def _launch(self, invocation: Invocation, values: dict[Tensor, Value], *, copy: bool) -> None:
+    def _launch(
+        self, invocation: Invocation, values: dict[Tensor, Value], *, copy: bool, for_host: bool = False
+    ) -> None:
         self._plans.check_indices |= invocation.executable.checks_indices
         if self._plans.observe:
             self._plans.observe(invocation)
@@ -118,12 +131,30 @@ class Runner:
             self._device.write(array, values[tensor])
         invocation.launch()
         values |= invocation.host_results
-        for tensor, array in invocation.results.items():
-            dtype = invocation.executable.program.results[tensor].dtype
+        program = invocation.executable.program
+        results = self._trimmed(invocation, for_host=for_host) if program.padded else invocation.results
+        for tensor, array in results.items():
+            dtype = program.results[tensor].dtype
             if dtype in ARRAY_TYPES:
                 values[tensor] = array.copy() if copy else array
             else:
-                values[tensor] = self._device.read([array])[0].astype(dtype, copy=False)
+                (array,) = [array] if isinstance(array, np.ndarray) else self._device.read([array])
+                values[tensor] = array.astype(dtype, copy=False)
+
+    def _trimmed(self, invocation: Invocation, *, for_host: bool) -> dict[Tensor, Value]:
+        """The results without their padding. This waits for the device."""
+        program = invocation.executable.program
+        results = dict(invocation.results)
+        padded_bytes = sum(math.prod(results[t].shape) * results[t].dtype.itemsize for t in program.padded)
+        foreign = [tensor for tensor in program.padded if program.results[tensor].dtype not in ARRAY_TYPES]
+        read = list(results) if for_host and padded_bytes <= _MOST_PADDED_BYTES else [COUNTS, *foreign]
+        results.update(zip(read, self._device.read([results[tensor] for tensor in read]), strict=True))
+        counts = results.pop(COUNTS).tolist()
+        for tensor, cells in program.padded.items():
+            array = results[tensor]
+            ends = [counts[cells[axis]] if axis in cells else None for axis in range(array.ndim)]
+            results[tensor] = array[tuple(map(slice, ends))]
+        return results
 
     def _run_eagerly(self, call: Call, values: dict[Tensor, Value]) -> None:
         node = call.node

@@ -91,7 +91,7 @@ def reshape(expr: E, shape: Shape) -> E | None:
         return cast(E, resolved(expr))
     if 0 in shape:
         return cast(E, remap(expr, shape, [None] * len(shape)))
-    groups = _matching_groups(expr.shape, shape)
+    groups = matching_groups(expr.shape, shape)
     if any(len(old) != 1 for old, _ in groups):
         merged = merge(expr, [old for old, _ in groups])
         if merged is None:
@@ -149,7 +149,7 @@ def order_for_reshape(expr: Expr, shape: Shape) -> list[int]:
     """The memory order nearest to that of `expr` in which it can be viewed in `shape`."""
     rank = {axis: position for position, axis in enumerate(memory_order(expr))}
     groups = sorted(
-        (old for old, _ in _matching_groups(expr.shape, shape) if old), key=lambda old: max(map(rank.__getitem__, old))
+        (old for old, _ in matching_groups(expr.shape, shape) if old), key=lambda old: max(map(rank.__getitem__, old))
     )
     return [axis for axis, size in enumerate(expr.shape) if size == 1] + [axis for group in groups for axis in group]
 
@@ -171,7 +171,7 @@ def _push_down(expr: Expr, shape: Shape, leaf: Callable[[Expr], Expr], done: dic
     return done[expr]
 
 
-def _matching_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+def matching_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of old and of new axes that hold the same elements for every request.
 
     Where only a guard makes the two shapes equal in size, one run in the middle takes up the difference.

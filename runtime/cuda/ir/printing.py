@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from onnx_opt.rewriter.ir.dims import Dim, Sym
 from onnx_opt.runtime.cuda.ir.evaluation import SizeWriter
@@ -29,7 +29,10 @@ class _Printer:
         guards = [text for guard in program.signature.guards for text in self._sizes.conditions(guard)]
         inputs = [f"{tensor.name!r} = {self._view(view)}" for tensor, view in program.inputs.items()]
         steps = [line for number, step in enumerate(program.steps) for line in self._step(number, step)]
-        results = [f"{tensor.name!r} = {self._view(view)}" for tensor, view in program.results.items()]
+        results = [
+            f"{tensor.name!r} = {self._view(view, program.padded.get(tensor))}"
+            for tensor, view in program.results.items()
+        ]
         results += [f"{tensor.name!r} on the host" for tensor in program.host_results]
         scales = [line for number in range(len(program.scales)) for line in self._scale(number)]
         buffers = [self._buffer(buffer) for buffer in self._buffers if buffer.is_in_arena]
@@ -87,8 +90,11 @@ class _Printer:
         start, end = self._program.layout.spans[buffer]
         return f"{self._buffers[buffer]}: {buffer.dtype.name}[{self._sizes.text(buffer.size)}], marks {start} to {end}"
 
-    def _view(self, view: Load) -> str:
-        return f"{self._names([view.buffer])} as [{', '.join(map(self._sizes.text, view.shape))}]"
+    def _view(self, view: Load, cells: Mapping[int, int] | None = None) -> str:
+        sizes = [*map(self._sizes.text, view.shape)]
+        for axis, cell in (cells or {}).items():
+            sizes[axis] = f"counts[{cell}] of {sizes[axis]}"
+        return f"{self._names([view.buffer])} as [{', '.join(sizes)}]"
 
     def _names(self, buffers: Iterable[Buffer]) -> str:
         listed = list(buffers)

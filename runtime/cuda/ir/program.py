@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnx_opt.rewriter import Tensor
+from onnx_opt.rewriter.ir import tensors
 from onnx_opt.rewriter.ir.dims import Atom, Dim, Sym
 from onnx_opt.rewriter.ir.dtypes import Array, DType
 from onnx_opt.runtime import arena
@@ -17,6 +18,8 @@ from onnx_opt.runtime.cuda.ir.guards import Guard
 from onnx_opt.runtime.cuda.ir.launches import Launch
 
 STREAMS = 4
+COUNTS: Tensor = tensors.Variable("counts")
+"""Stands for the result that holds the true sizes of those with padding."""
 
 
 class Variable(NamedTuple):
@@ -149,6 +152,8 @@ class Program:
     state: Mapping[Buffer, Tensor]
     """The buffers outside the arena, each with the tensor whose array it is."""
     results: Mapping[Tensor, Load]
+    padded: Mapping[Tensor, Mapping[int, int]]
+    """The results whose sizes depend on data. For each such axis, the element of `COUNTS` that gives its size."""
     host_results: Mapping[Tensor, Array | SizeArray]
     table: tuple[Sym, ...]
     """The sizes that kernels read, in the order of their cells on the device."""

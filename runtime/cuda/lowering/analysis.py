@@ -13,7 +13,7 @@ from onnx_opt.rewriter.ir.dtypes import INT32, INT64
 from onnx_opt.rewriter.ops import Operator
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.ir.expressions import DEVICE_TYPES
-from onnx_opt.runtime.cuda.lowering import fusion, operators, registry  # noqa: F401  (`operators` fills the registry)
+from onnx_opt.runtime.cuda.lowering import demand, fusion, operators, registry  # noqa: F401  (`operators` fills a table)
 from onnx_opt.runtime.support import operator_of
 
 DEFAULT = "default"
@@ -64,6 +64,7 @@ class GraphAnalysis:
         nodes = list(_in_order(self.calls))
         self.masks = {node.input(3) for node in nodes if node.is_op("Attention")}
         self.first_factors = fusion.first_factors(nodes)
+        self.wanted_rows = demand.wanted_rows(nodes)
         self.steering = fusion.steering_tensors(nodes)
         self.keyed = fusion.keyed_tensors(nodes, self.steering)
         """Those that a stage takes on the host."""

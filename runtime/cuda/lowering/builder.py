@@ -24,11 +24,12 @@ from onnx_opt.runtime.cuda.ir.expressions import (
     walk,
 )
 from onnx_opt.runtime.cuda.ir.guards import ShapeEnv
+from onnx_opt.runtime.cuda.ir.launches import Kernel
 from onnx_opt.runtime.cuda.ir.sizes import dense_strides
 from onnx_opt.runtime.cuda.ir.target import Target
 from onnx_opt.runtime.cuda.ir.weights import Weights
 from onnx_opt.runtime.cuda.schedule import loops
-from onnx_opt.runtime.cuda.schedule.choices import Choice, Options
+from onnx_opt.runtime.cuda.schedule.choices import Choice, Options, only
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,11 @@ class Builder:
 
     def add(self, choice: Choice) -> None:
         self.tasks.append(Task(choice, self.nodes))
+
+    def launch(self, *kernels: Kernel) -> None:
+        """Kernels that have no alternative."""
+        for kernel in kernels:
+            self.add(only(kernel, reads=set(kernel.reads)))
 
     def note(self, reason: str) -> None:
         """The node gets a slower lowering than others of its kind."""

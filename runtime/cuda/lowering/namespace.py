@@ -173,9 +173,6 @@ class Tracer:
     def checked_indices(self, indices: Value, size: Any) -> Traced:
         return self.take(self.arange(size), indices, axis=0)
 
-    def scatter_rows(self, table: Value, rows: Value, updates: Value) -> Traced:
-        return sequential.scattered(self, self.traced(table), self.traced(rows), self.traced(updates))
-
     def recurrent_layer(self, layer: Layer) -> State | None:
         return recurrent.run(self, layer)
 

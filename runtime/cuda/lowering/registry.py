@@ -1,8 +1,9 @@
 """The one table from an operator to its lowering.
 
 A lowering takes what the operator's definition takes, with a `Tracer` as `xp`, and returns its results as
-expressions or raises `DeclinedError` with the reason. An operator that is in neither table is lowered by tracing its
-definition. Any other exception means bad input or a bug, and is never answered with a slower path.
+expressions or raises `DeclinedError` with the reason. An operator that is neither here nor among the rules of
+`padded/` is lowered by tracing its definition. Any other exception means bad input or a bug, and is never answered
+with a slower path.
 """
 
 from __future__ import annotations
@@ -17,11 +18,9 @@ from onnx_opt.rewriter.ops import Operator
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LOWERINGS: dict[str, Callable[..., Any]] = {}
-_RUN_ALONE = {
-    **dict.fromkeys(("Compress", "NonMaxSuppression", "NonZero"), "the size of its result depends on data"),
-    **dict.fromkeys(("Loop", "Scan", "SequenceMap"), "it runs its body many times"),
-    "TopK": "no kernel sorts",
-}
+HAVE_OWN_KERNELS = ("NonMaxSuppression",)
+"""They run on the device, although their definitions need NumPy."""
+_LOOPS = ("Loop", "Scan", "SequenceMap")
 
 
 def lowering(*names: str) -> Callable[[F], F]:
@@ -44,8 +43,8 @@ def lowering_of(node: Node, definition: Operator) -> Operator:
 
 def why_never_lowered(node: Node, definition: Operator) -> str:
     """Empty if it can be."""
-    if node.is_op(*_RUN_ALONE):
-        return _RUN_ALONE[node.op]
-    if definition.numpy_only:
+    if node.is_op(*_LOOPS):
+        return "it runs its body many times"
+    if definition.numpy_only and not node.is_op(*HAVE_OWN_KERNELS):
         return "it runs only on the host"
     return "it is random, or an operator of yours" if definition.random else ""

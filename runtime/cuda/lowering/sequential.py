@@ -1,4 +1,4 @@
-"""Sequential operators as expressions: running sums, scatters and recurrences."""
+"""Sequential operators as expressions: running sums and recurrences."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 from onnx_opt.rewriter.ir.dims import Dim
-from onnx_opt.rewriter.ir.dtypes import INT32
 from onnx_opt.rewriter.ops.nn.recurrent import State
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.ir.expressions import DeclinedError, Reduce, Scalar
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
     from onnx_opt.runtime.cuda.lowering.namespace import Tracer
 
 Advance = Callable[[int, State], tuple[State, Value]]
-# Sums and scatters do more work this way. Up to these counts, in all and in one thread, that beats ending a stage.
+# Sums do more work this way. Up to these counts, in all and in one thread, that beats ending a stage.
 _MOST_WORK = 2**26
 _LONGEST = 2048
 
@@ -30,18 +29,6 @@ def running(xp: Tracer, function: Literal["add", "multiply"], x: Traced, axis: i
     positions = xp.arange(length)
     terms = xp.where(positions <= positions[:, None], rows, int(function == "multiply"))
     result: Traced = xp.moveaxis(Traced(xp, Reduce(function, terms.expr, 1, window=True)), -1, axis)
-    return result
-
-
-def scattered(xp: Tracer, table: Traced, rows: Traced, updates: Traced) -> Traced:
-    """Each row of the table looks for the last update that names it."""
-    count = rows.shape[0]
-    _require_small(table.shape[0], count)
-    named = xp.in_memory(rows) == xp.arange(table.shape[0])[:, None]
-    numbers = xp.where(named, xp.arange(count, dtype=INT32), -1)
-    last = xp.in_memory(Traced(xp, Reduce("maximum", numbers.expr, 1, window=True)))
-    replaced = (last >= 0).reshape(table.shape[0], *[1] * (table.ndim - 1))
-    result: Traced = xp.where(replaced, xp.take(updates, xp.maximum(last, 0), axis=0), table)
     return result
 
 

@@ -1,10 +1,11 @@
 """Lowers a run of nodes to the kernels that compute it.
 
-A stage ends where a size depends on data that the device holds, or at a node whose lowering declines.
+A stage ends at a node that needs on the host a size that the device holds, or whose lowering declines.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -13,8 +14,8 @@ import numpy as np
 
 from onnx_opt.rewriter import Constant, Node, Tensor
 from onnx_opt.rewriter.ir import dims
-from onnx_opt.rewriter.ir.dims import Sym
-from onnx_opt.rewriter.ir.dtypes import INT8, DType
+from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
+from onnx_opt.rewriter.ir.dtypes import INT8, INT64, DType
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cpu.interpreter import failure_of
 from onnx_opt.runtime.cuda.ir import movement
@@ -28,7 +29,7 @@ from onnx_opt.runtime.cuda.ir.expressions import (
     pending_view,
 )
 from onnx_opt.runtime.cuda.ir.guards import PinnedError, ShapeEnv
-from onnx_opt.runtime.cuda.ir.program import SizeArray
+from onnx_opt.runtime.cuda.ir.program import COUNTS, SizeArray
 from onnx_opt.runtime.cuda.ir.sizes import dense_strides
 from onnx_opt.runtime.cuda.ir.weights import on_host
 from onnx_opt.runtime.cuda.lowering import attention, few_rows, host, operations, registry
@@ -37,6 +38,8 @@ from onnx_opt.runtime.cuda.lowering.arrays import Traced
 from onnx_opt.runtime.cuda.lowering.builder import Builder, Context, Task
 from onnx_opt.runtime.cuda.lowering.joins import Joins
 from onnx_opt.runtime.cuda.lowering.namespace import Tracer
+from onnx_opt.runtime.cuda.lowering.padded import branches, rules
+from onnx_opt.runtime.cuda.lowering.padded.counts import CountArray, Counts, NeededOnHostError, Padded, is_counted_value
 from onnx_opt.runtime.cuda.lowering.requests import Request
 from onnx_opt.runtime.cuda.lowering.state import State, bundled, write_back
 
@@ -90,6 +93,7 @@ class Stage:
     inputs: dict[Tensor, Load]
     state: dict[Buffer, Tensor]
     results: dict[Tensor, Load]
+    padded: dict[Tensor, dict[int, int]]
     host_results: dict[Tensor, Value]
 
 
@@ -109,10 +113,6 @@ def lower(source: Source, start: int, values: Mapping[Tensor, Value], mode: Mode
     return stage
 
 
-class _NeededOnHostError(Exception):
-    """A node needs on the host what the device holds."""
-
-
 class _Pass:
     def __init__(self, source: Source, env: ShapeEnv, request: Request, mode: Mode) -> None:
         self._analysis = source.analysis
@@ -125,10 +125,12 @@ class _Pass:
         self._mode = mode
         self._builder = Builder(source.context, env)
         self._xp = Tracer(self._builder)
+        self._counts = Counts(self._xp)
         self._joins = Joins(self._builder, self._analysis.slots)
         self._values: dict[Tensor, Value] = {}
         self._inputs: dict[Tensor, Load] = {}
         self._results: dict[Tensor, Load] = {}
+        self._padded: dict[Tensor, Shape] = {}
         self._lineage: dict[Tensor, tuple[str, ...]] = {}
 
     def run(self, start: int) -> Stage:
@@ -138,6 +140,7 @@ class _Pass:
             host_results = self._collect(end.stop)
         elif end.stop == len(self._analysis.calls):
             self._update_state()
+        padded = self._write_counts()
         written = {*self._state_buffers, *(view.buffer for view in self._results.values())}
         tasks = _needed(self._builder.tasks, written)
         return Stage(
@@ -152,6 +155,7 @@ class _Pass:
             inputs=self._inputs,
             state=self._state_buffers,
             results=self._results,
+            padded=padded,
             host_results=host_results,
         )
 
@@ -161,7 +165,7 @@ class _Pass:
         for output, source in self._state.updates.items():
             target = self._xp.lift(self._fetch(source)) if source in self._state.resident else self._state_view(output)
             assert isinstance(target, Load)
-            pairs.append((self._xp.lift(self._fetch(output)), target))
+            pairs.append((self._counts.array(self._fetch(output)).expr, target))
         self._builder.nodes = ("the next state",)
         write_back(self._builder, pairs)
 
@@ -176,7 +180,7 @@ class _Pass:
                 return End(position, f"{calls[start].node.label} is compiled for each value of a size")
             try:
                 self._lower(call)
-            except _NeededOnHostError:
+            except NeededOnHostError:
                 return End(position, f"{label} needs on the host a size that the device computes", position == start)
             except PinnedError as declined:
                 return End(position, f"{label} gets programs of its own: {declined}", needs_pinning=True)
@@ -227,7 +231,7 @@ class _Pass:
             if index < len(inputs) and isinstance(inputs[index], Traced):
                 inputs[index] = on_host(inputs[index].expr)
                 if inputs[index] is None:
-                    raise _NeededOnHostError
+                    raise NeededOnHostError
         lineage = (name for tensor in node.inputs for name in self._lineage.get(tensor, ()))
         name = node.name or node.outputs[0].name
         self._builder.nodes = tuple(dict.fromkeys([*lineage, name]))
@@ -235,18 +239,30 @@ class _Pass:
         tasks_before = len(self._builder.tasks)
         results: Sequence[Value] | None
         if call.branches:
-            graph, calls = call.branches[bool(inputs[0].reshape(()))]
-            for inner in calls:
-                self._lower(inner)
-            results = [self._fetch(tensor) for tensor in graph.outputs]
+            results = self._branch(call, inputs[0])
         elif (results := self._on_host(call, inputs)) is None:
-            results = self._on_device(call, inputs)
+            ordinary = functools.partial(self._on_device, call)
+            wanted = self._analysis.wanted_rows.get(node.outputs[0])
+            site = rules.Site(self._xp, self._counts, node, call.definition, inputs, call.keywords, ordinary, wanted)
+            results = rules.lower(site)
         if len(self._builder.tasks) > tasks_before:  # those kernels have taken over the nodes before this one
             self._builder.nodes = (name,)
         pairs = [(tensor, results[at]) for at, tensor in enumerate(node.outputs) if tensor.is_used]
-        if not all(isinstance(result, Traced | SizeArray | np.ndarray) for _, result in pairs):
+        if not all(isinstance(result, Traced | Padded | CountArray | SizeArray | np.ndarray) for _, result in pairs):
             raise DeclinedError("a result is no tensor")
         self._values |= {tensor: self._settled(tensor, result) for tensor, result in pairs}
+
+    def _branch(self, call: Call, condition: Value) -> Sequence[Value]:
+        def results(taken: bool) -> list[Value]:
+            graph, calls = call.branches[taken]
+            for inner in calls:
+                self._lower(inner)
+            return [self._fetch(tensor) for tensor in graph.outputs]
+
+        if isinstance(condition, CountArray):
+            return branches.either(self._counts, condition, results)
+        rules.require(not isinstance(condition, Padded))
+        return results(bool(condition.reshape(())))
 
     def _choose_precision(self, node: Node) -> None:
         self._take_operands(node.inputs[: 3 if node.is_op("Attention") else 2])
@@ -258,7 +274,7 @@ class _Pass:
 
     def _on_host(self, call: Call, inputs: list[Value]) -> Sequence[Value] | None:
         node = call.node
-        if any(isinstance(value, Traced) for value in inputs):
+        if any(isinstance(value, Traced) or is_counted_value(value) for value in inputs):
             return None
         steers = any(tensor in self._analysis.steering for tensor in node.outputs)
         if any(isinstance(value, SizeArray) for value in inputs):
@@ -282,8 +298,13 @@ class _Pass:
                 inputs[index] = xp.traced(value)
         return call.lowering.run(xp, inputs, call.keywords)
 
-    def _settled(self, tensor: Tensor, value: Value) -> Value:
+    def _settled(self, tensor: Tensor, value: Value, *, may_join: bool = True) -> Value:
         """The value as its readers get it: still an expression if they fuse it, and else in memory."""
+        if isinstance(value, Padded):
+            if tensor in self._state.updates:
+                raise DeclinedError("the size of a state depends on data")
+            self._padded[tensor] = value.sizes
+            return Padded(self._settled(tensor, value.array, may_join=False), value.sizes)
         if not isinstance(value, Traced):
             return value
         expr = value.expr
@@ -296,7 +317,7 @@ class _Pass:
         is_result = tensor in self._analysis.outputs and tensor not in self._state.updates
         if is_result and not (cheap and tensor.outputs):
             expr = self._result(tensor, expr)
-        elif (shared or expr.heavy) and (place := self._joins.place(tensor, expr)):
+        elif may_join and (shared or expr.heavy) and (place := self._joins.place(tensor, expr)):
             expr = place
         elif shared and tensor in self._analysis.masks:
             expr = attention.quick_to_read(self._builder, expr)
@@ -342,11 +363,24 @@ class _Pass:
                 continue
             value = self._fetch(tensor)
             self._builder.nodes = self._lineage.get(tensor, (tensor.name,))
-            if isinstance(value, Traced) or (is_bound and value.dtype in DEVICE_TYPES):
-                self._result(tensor, self._xp.lift(value))
+            if isinstance(value, Traced) or is_counted_value(value) or (is_bound and value.dtype in DEVICE_TYPES):
+                self._result(tensor, self._counts.array(value).expr)
             else:
                 host_results[tensor] = value
         return host_results
+
+    def _write_counts(self) -> dict[Tensor, dict[int, int]]:
+        """One more result gives the true sizes of those with padding. Returns each counted axis's cell in it."""
+        cells: dict[Dim, int] = {}
+        padded = {
+            tensor: {axis: cells.setdefault(sizes[axis], len(cells)) for axis in self._counts.axes(sizes)}
+            for tensor, sizes in self._padded.items()
+            if tensor in self._results
+        }
+        if cells:
+            self._builder.nodes = ("the results' sizes",)
+            self._result(COUNTS, self._counts.array(self._counts.holding([*cells], INT64)).expr)
+        return padded
 
 
 def _is_small(node: Node, inputs: list[Value]) -> bool:

@@ -61,6 +61,29 @@ inline u64 count_up(u64* counter) { return (*counter)++; }
 inline u64 count_up_in_order(u64* counter) { return (*counter)++; }
 inline void release_count(u64* counter) { ++*counter; }
 inline u64 acquire_count(const u64* counter) { return *counter; }
+inline u32 __ballot_sync(u32, bool vote) {
+  const bool* votes = emulator::exchange(vote);
+  u32 bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= u32(votes[lane]) << lane;
+  return bits;
+}
+inline int __popc(u32 bits) { return __builtin_popcount(bits); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+
+// Fibers switch only at barriers, so plain arithmetic is atomic.
+template <class T>
+T atomicCAS(T* cell, T expected, T value) {
+  const T old = *cell;
+  if (old == expected) *cell = value;
+  return old;
+}
+template <class T>
+T atomicAdd(T* cell, T value) {
+  const T old = *cell;
+  *cell = old + value;
+  return old;
+}
+inline i32 atomicMax(i32* cell, i32 value) { return atomicCAS(cell, *cell, value > *cell ? value : *cell); }
 
 inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - emulator::shared; }
 inline void copy_async(u32 target, const void* source, bool inside) {

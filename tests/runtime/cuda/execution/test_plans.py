@@ -231,7 +231,7 @@ def test_data_that_also_decides_a_size_gets_no_program_for_each_value(gpu):
 
 def test_a_size_that_is_also_a_number_ends_no_later_stage(gpu):
     model = parse("""g (float[N] x) => (float[?] y) <int64[1] one = {1}, float half = {0.5}> {
-        n = Shape(x)  f = Cast<to=1>(n)  best, at = TopK(x, one)
+        n = Shape(x)  f = Cast<to=1>(n)  u = Unique(x)  best, at = TopK(u, one)
         h = Mul(f, half)  m = Cast<to=7>(h)  t = Mul(best, f)  y = Expand(t, m) }""")
     session = for_any_size(Session(model, device=gpu))
     assert session.run(None, {"x": np.arange(4, dtype=np.float32)})[0].tolist() == [12, 12]

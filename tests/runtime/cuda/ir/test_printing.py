@@ -26,7 +26,7 @@ GRAPHS = {
     ),
     "cuts": (
         "double[L,1,8] x | double[1,8,8] w, int64[1] k = {2}"
-        "| t = Tanh(x) h = RNN<hidden_size=8>(t, w, w) n = Neg(h) v, i = TopK(n, k) y = Exp(v)",
+        "| t = Tanh(x) h = RNN<hidden_size=8>(t, w, w) n = Neg(h) v, i = TopK(n, k) j = NonZero(v) y = Unique(j)",
         {"L": 2},
     ),
     "slow": ("double[N,2,4,16] q | | y = Attention(q, q, q)", {"N": (1, 2)}),
