@@ -17,6 +17,9 @@ from onnx_opt.runtime.cuda.ir.target import MOST_THREADS, Target
 _RUN_BYTES = 32 << 10
 _WARP = 32
 _MERGE_THREADS = 256
+# Each way takes a thread for every entry. Past this many, more passes of fewer ways are less work.
+_FEW_ENTRIES = 1 << 16
+_WAYS_OF_A_LARGE_MERGE = 4
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,8 @@ def ranking(
     )
     kernels = [code.kernel("sort", grid(target, threads, rows * count), threads)]
     while count != 1:
-        ways = _power_of_two(count, _WARP)
+        is_large = isinstance(entries := rows * count * runs.entries.shape[2], int) and entries > _FEW_ENTRIES
+        ways = _power_of_two(count, _WAYS_OF_A_LARGE_MERGE if is_large else _WARP)
         count = 1 if env.at_most(count, ways) else dims.ceil_div(count, ways)
         run *= ways
         merged = Runs.allocate(rows, count, keep if count == 1 else dims.minimum(keep, run), words)

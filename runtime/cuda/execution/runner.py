@@ -125,10 +125,10 @@ class Runner:
         self, invocation: Invocation, values: dict[Tensor, Value], *, copy: bool, for_host: bool = False
     ) -> None:
         self._plans.check_indices |= invocation.executable.checks_indices
-        if self._plans.observe:
+        if self._plans.observe:  # it overwrites the inputs, on which the work of some kernels depends
+            self._write_inputs(invocation, values)
             self._plans.observe(invocation)
-        for tensor, array in invocation.inputs.items():
-            self._device.write(array, values[tensor])
+        self._write_inputs(invocation, values)
         invocation.launch()
         values |= invocation.host_results
         program = invocation.executable.program
@@ -140,6 +140,10 @@ class Runner:
             else:
                 (array,) = [array] if isinstance(array, np.ndarray) else self._device.read([array])
                 values[tensor] = array.astype(dtype, copy=False)
+
+    def _write_inputs(self, invocation: Invocation, values: Mapping[Tensor, Value]) -> None:
+        for tensor, array in invocation.inputs.items():
+            self._device.write(array, values[tensor])
 
     def _trimmed(self, invocation: Invocation, *, for_host: bool) -> dict[Tensor, Value]:
         """The results without their padding. This waits for the device."""

@@ -24,6 +24,7 @@ from onnx_opt.runtime.cuda.ir.sizes import is_real, typical
 _MOVING = ("Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 _REPEATING = ("Expand", "Tile")
 _TOTALLING = ("ReduceProd", "ReduceSum")
+_EXTREMES = {"ReduceMin": min, "ReduceMax": max}
 _WHOLE_UP_TO = {INT32: 2**31 - 1, FLOAT32: 2**24}
 _WHOLE_FOR_ANY_SIZE = (INT64, FLOAT64)
 _LARGEST_TYPICAL = 2**48
@@ -78,6 +79,8 @@ def compute(
         objects = [_objects(value) if position in data else value for position, value in enumerate(inputs)]
         dtype = inputs[min(symbolic)].dtype
         return [holding(result, dtype) for result in definition.run(np, objects, keywords)]
+    if node.is_op(*_EXTREMES) and symbolic == {0} and inputs[0].elements.ndim == 1:
+        return _extreme(env, node, inputs, keywords, steers=steers)
     if definition.pointwise and (steers or all(value is None or dtypes.is_integer(value.dtype) for value in inputs)):
         return _pointwise(env, node, definition, inputs, keywords, steers=steers)
     return definition.run(np, [pinned(env, value) for value in inputs], keywords) if steers else None
@@ -91,6 +94,26 @@ def _data_positions(node: Node, inputs: Sequence[Value], steers: bool) -> set[in
         return {1, 2}
     totals = node.is_op(*_TOTALLING) and inputs[0].dtype == INT64
     return {0} if totals or node.is_op(*_MOVING) or (steers and node.is_op(*_REPEATING)) else set()
+
+
+def _extreme(
+    env: ShapeEnv, node: Node, inputs: Sequence[Value], keywords: Mapping[str, Any], *, steers: bool
+) -> Sequence[Value] | None:
+    """The least or the greatest of a list of sizes."""
+    sizes = inputs[0]
+    elements = elements_of(sizes)
+    axes = inputs[1] if len(inputs) > 1 and inputs[1] is not None else keywords.get("axes", ())
+    if keywords.get("noop_with_empty_axes") and not np.size(axes):
+        return [sizes]
+    if all(map(_is_whole, elements)):
+        whole = (each if isinstance(each, Sym) else int(each) for each in elements)
+        result = functools.reduce(env.minimum if node.is_op("ReduceMin") else env.maximum, whole)
+    elif steers:
+        pick = _EXTREMES[node.op]
+        result = _computed(env, node.op, lambda numbers: np.array(pick(numbers)), elements, sizes.dtype)
+    else:
+        return None
+    return [holding([result] if keywords.get("keepdims", 1) else result, sizes.dtype)]
 
 
 def _objects(value: SizeArray | Array) -> Array:

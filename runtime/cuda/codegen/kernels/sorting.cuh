@@ -97,7 +97,7 @@ DEVICE void merge_runs(idx rows, idx runs, idx pitch, idx keep, const Entry<Key>
     }
     Entry<Key> entry = {};
     if (at < own) entry = in[source * pitch + at];
-    i32 low = 0, high = at < own ? length : 0;
+    i32 low = other == run ? at : 0, high = at < own && other != run ? length : 0;
     while (low < high) {
       const i32 middle = low + (high - low) / 2;
       if (in[(row * runs + other) * pitch + middle].precedes(entry)) low = middle + 1;

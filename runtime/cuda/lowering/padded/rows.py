@@ -9,6 +9,7 @@ from onnx_opt.rewriter.ir.dims import Dim, Shape
 from onnx_opt.rewriter.ops.math.reductions import extreme
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.rewriter.ops.shape_rules import normal_axes
+from onnx_opt.runtime.cuda.lowering import host
 from onnx_opt.runtime.cuda.lowering.padded.counts import Padded, sizes_of
 from onnx_opt.runtime.cuda.lowering.padded.rules import POINTWISE, Site, require, rule
 
@@ -101,6 +102,28 @@ def reduction(site: Site) -> Sequence[Value]:
         neutral = _NEUTRAL.get(site.node.op, extreme(x.dtype, highest=site.node.is_op("ReduceMin")))
         (result,) = site.lowered({0: site.counts.filled(x, sizes, neutral, axes)})
     return [site.carrying(result, _reduced(site, axes))]
+
+
+@rule("CumSum")
+def running_sum(site: Site) -> Sequence[Value]:
+    sizes = site.sizes(0)
+    axes = normal_axes(site.integers(1), len(sizes))
+    return [site.carrying(site.lowered({0: site.counts.filled(site.array(0), sizes, 0, axes)})[0], sizes)]
+
+
+@rule("Resize")
+def resize(site: Site) -> Sequence[Value]:
+    """Of a counted batch, which must keep its size."""
+    sizes = site.sizes(0)
+    is_plain = "axes" not in site.keywords and site.keywords.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    is_cropped = site.keywords.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    require(is_plain and not is_cropped and not site.counts.axes(sizes[1:]))
+    wanted = site.numbers(3)
+    if not wanted:
+        require(site.numbers(2 if len(site.inputs) > 2 else 1)[:1] == [1])
+        return _before(site, 1)
+    require(wanted[0] == sizes[0] and not site.counts.axes(wanted[1:]))
+    return [site.carrying(site.lowered({3: host.holding(site.counts.room(wanted))})[0], sizes[:1])]
 
 
 @rule("ArgMax", "ArgMin")

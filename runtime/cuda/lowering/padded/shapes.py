@@ -5,16 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from onnx_opt.rewriter.ir import dims, dtypes
-from onnx_opt.rewriter.ir.dims import Dim, Shape
+from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
 from onnx_opt.rewriter.ir.dtypes import INT64
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.rewriter.ops.shape_rules import normal_axes
+from onnx_opt.rewriter.ops.tensor.slicing import pad_widths
 from onnx_opt.runtime.cuda.codegen.joining import Part, join_kernel, running_totals_kernel
 from onnx_opt.runtime.cuda.codegen.routines import scratch
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import Load, Scalar
-from onnx_opt.runtime.cuda.ir.sizes import total
+from onnx_opt.runtime.cuda.ir.sizes import atoms_of, total
 from onnx_opt.runtime.cuda.lowering import host, operations
 from onnx_opt.runtime.cuda.lowering.arrays import Traced
 from onnx_opt.runtime.cuda.lowering.padded.counts import NeededOnHostError, sizes_of
@@ -165,6 +168,29 @@ def window(site: Site, x: Traced, axis: int, first: Dim, length: Dim, step: int 
     return site.xp.take(x, site.xp.arange(room) * step + site.counts.value(first), axis, mode="clip")
 
 
+@rule("Pad")
+def pad(site: Site) -> Sequence[Value]:
+    xp = site.xp
+    counts = site.counts
+    sizes = list(site.sizes(0))
+    widths = pad_widths(len(sizes), site.numbers(1, "pads"), site.integers(3) or None)
+    changed = [axis for axis, pair in enumerate(widths) if pair != (0, 0)]
+    if not any(counts.axes((sizes[axis], *widths[axis])) for axis in changed):
+        return [site.carrying(site.lowered()[0], sizes)]
+    require(site.keywords.get("mode", "constant") == "constant")
+    x = site.array(0)
+    has_fill = site.operand(2) is not None and 0 not in site.sizes(2)
+    fill = site.array(2).reshape(()) if has_fill else np.array(site.keywords.get("value", 0)).astype(x.dtype)
+    for axis in changed:
+        before, after = widths[axis]
+        (room,) = counts.room([sizes[axis] + before + after])
+        sources = xp.arange(room) - counts.value(before)
+        is_inside = (sources >= 0) & (sources < counts.value(sizes[axis]))
+        x = xp.where(is_inside.reshape(room, *[1] * (x.ndim - axis - 1)), xp.take(x, sources, axis, mode="clip"), fill)
+        sizes[axis] += before + after
+    return [counts.padded(x, sizes)]
+
+
 @rule("Split")
 def split(site: Site) -> Sequence[Value]:
     sizes = site.sizes(0)
@@ -211,7 +237,7 @@ def concat(site: Site) -> Sequence[Value]:
 def _joined_size(site: Site, lengths: Sequence[Dim]) -> Dim:
     """A sum of many counts becomes a count of its own, which kernels need not add up again."""
     key = ("sum", total(lengths))
-    if len(site.counts.axes(lengths)) < 2:
+    if len(site.counts.axes(Sym({(atom,): 1}) for atom in set(atoms_of(key[1])))) < 2:
         return key[1]
     if key not in site.counts.known:
         end = Traced(site.xp, _edges(site, lengths)[-1])

@@ -42,6 +42,10 @@ ON_THE_DEVICE = {
     "gather-elements": "a = ArgMax<axis=1>(g) y = GatherElements<axis=1>(g, a)",
     "scatter": "u = Unsqueeze(i, one) k = Shape(g) e = Expand(u, k) a = Neg(g) y = ScatterElements(x, e, a)",
     "twice": "a = Gather<axis=1>(g, first) c = Less(a, z) y = Compress<axis=0>(g, c)",
+    "running-sum": "y = CumSum<reverse=1>(g, first)",
+    "pad": "l = Sub(five, n) k = Concat<axis=0>(one, zero, l, two) a = Pad(g, k, z) y = Neg(a)",
+    "fill-up": "l = Shape<end=1>(x) k = Sub(l, n) a = ConstantOfShape(k) c = Concat<axis=0>(p, a) y = Add(c, s)",
+    "resize": "a = Reshape(g, images) k = Concat<axis=0>(n, one, five, five) y = Resize(a, , , k)",
     "count": "y = Size(g)",
     "best-boxes": f"{SUPPRESSED} few = Slice(kept, zero, two) y = Gather(g, few)",
     "if": "e = Size(g) none = Equal(e, first) o = If<then_branch = a () => (float[?] t) { t = Slice(s, zero, two) },"
@@ -52,7 +56,6 @@ THROUGH_THE_HOST = {
     "padding-inside-a-row": "t = Transpose(g) y = Reshape(t, last)",
     "product-over-a-count": "t = Transpose(g) y = MatMul(t, g)",
     "squeeze-of-any-axis": "a = Squeeze(g) y = Shape(a)",
-    "running-sum": "y = CumSum(g, first)",
     "backwards": "y = Slice(g, last, zero, zero, last)",
     "counts-that-may-broadcast": "a = Slice(p, zero, one) y = Add(a, p)",
 }
@@ -129,6 +132,20 @@ def test_suppression_stops_at_the_rows_that_are_read(nodes, room, planner):
     session.run(None, feed_with(7))
     listing = [launch for launch in programs_of(session)[0].every_launch() if launch.name == "compact"][-1]
     assert listing.writes[0].size == 3 * room
+
+
+def test_the_extremes_of_a_shape_stay_symbols(gpu):
+    """As in torchvision's detectors, which scale an image by its shorter side and cap a TopK by its length."""
+    model, _ = build(
+        "float[H,W] x | int64[1] cap = {3}, float[1] half = {0.5} | s = Shape(x) a = Concat<axis=0>(s, cap)"
+        "k = ReduceMin(a) v, i = TopK(x, k) f = Cast<to=1>(s) h = Mul(f, half) m = ReduceMax(h) c = Ceil(m)"
+        "n = Cast<to=7>(c) z = ConstantOfShape(n) w = Flatten<axis=0>(v) t = Transpose(w) y = Add(t, z)"
+    )
+    session = for_any_size(Session(model, device=gpu))
+    for shape in (5, 7), (9, 2), (2, 6):
+        feed = {"x": np.random.default_rng(0).random(shape, np.float32)}
+        assert_same(session.run(None, feed), run_onnxruntime(model, feed))
+    assert [program.cut for program in programs_of(session)] == [""]
 
 
 def test_a_binding_and_device_arrays_get_the_true_sizes(gpu):
