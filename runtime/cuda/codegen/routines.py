@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Dim, Sym
 from onnx_opt.rewriter.ir.dtypes import DType
@@ -14,6 +17,9 @@ from onnx_opt.runtime.cuda.ir.sizes import dense_strides
 from onnx_opt.runtime.cuda.ir.target import Target
 
 _THREADS_OF_A_MULTIPROCESSOR = 2048
+_MOST_COPIES = 32
+_MOST_ARGUMENTS = 500
+"""They take 8 bytes each, of 4 KB."""
 
 
 def scratch(dtype: DType, *shape: Dim) -> Load:
@@ -59,7 +65,37 @@ class Routine(Emitter):
         return f"reinterpret_cast<{'' if written else 'const '}{cast}*>({pointer})" if cast else pointer
 
     def call(self, routine: str, *arguments: str) -> None:
-        self.line(f"{routine}({', '.join(arguments)});")
+        self.line(f"{routine}(Grid(BLOCKS), {', '.join(arguments)});")
 
     def kernel(self, name: str, blocks: int, threads: int) -> Kernel:
-        return self.finish(name, blocks, threads, header="selection.cuh")
+        return self.finish(name, blocks, threads, header="selection.cuh", preamble=f"constexpr idx BLOCKS = {blocks};")
+
+
+def most_copies(routine: Kernel) -> int:
+    return max(min(_MOST_COPIES, _MOST_ARGUMENTS // len(routine.arguments)), 1)
+
+
+def batch_kernel(routines: Sequence[Kernel]) -> Kernel:
+    """One launch for routines of the same source. Each block takes the arguments of the one that it belongs to."""
+    first = routines[0]
+    head, _, rest = first.body.partition(f" {first.name}(")
+    parameters, _, statements = rest.partition(") {\n")
+    declarations = parameters.split(", ")
+    copies = range(len(routines))
+    lines = [f"{head} {first.name}({', '.join(f'{each}_{copy}' for copy in copies for each in declarations)}) {{"]
+    lines.append("  const int copy = blockIdx.x / BLOCKS;")
+    for declaration in declarations:
+        name = declaration.split()[-1]
+        others = "".join(f"copy == {copy} ? {name}_{copy} : " for copy in copies[1:])
+        lines.append(f"  {declaration} = {others}{name}_0;")
+    extents = None if first.extents is None else tuple({size: None for each in routines for size in each.extents or ()})
+    return replace(
+        first,
+        body="\n".join([*lines, statements]),
+        arguments=tuple(argument for each in routines for argument in each.arguments),
+        blocks=first.blocks * len(routines),
+        reads=tuple({buffer: None for each in routines for buffer in each.reads}),
+        writes=tuple({buffer: None for each in routines for buffer in each.writes}),
+        extents=extents,
+        traffic=tuple(entry for each in routines for entry in each.traffic),
+    )

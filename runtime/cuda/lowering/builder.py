@@ -49,6 +49,8 @@ class Context:
 class Task:
     choice: Choice
     nodes: tuple[str, ...]
+    routine: Kernel | None = None
+    """Its one kernel, if that can share a launch with others of the same source."""
 
 
 class Builder:
@@ -71,10 +73,9 @@ class Builder:
     def add(self, choice: Choice) -> None:
         self.tasks.append(Task(choice, self.nodes))
 
-    def launch(self, *kernels: Kernel) -> None:
-        """Kernels that have no alternative."""
-        for kernel in kernels:
-            self.add(only(kernel, reads=set(kernel.reads)))
+    def launch(self, *routines: Kernel) -> None:
+        """Kernels that a `Routine` has made."""
+        self.tasks += [Task(only(kernel, reads=set(kernel.reads)), self.nodes, kernel) for kernel in routines]
 
     def note(self, reason: str) -> None:
         """The node gets a slower lowering than others of its kind."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from onnx_opt.rewriter import Constant, Node, Tensor
+from onnx_opt.rewriter.ir.dims import LARGEST_SIZE
 
 
 def wanted_rows(nodes: Sequence[Node]) -> dict[Tensor, int]:
@@ -21,7 +22,7 @@ def wanted_rows(nodes: Sequence[Node]) -> dict[Tensor, int]:
             counts = [_rows_read(user, tensor, wanted) for user in tensor.outputs]
             if tensor.is_output:
                 counts += [wanted.get(outer, math.inf) for outer in handed_to.get(tensor, [])] or [math.inf]
-            if counts and max(counts) < math.inf:
+            if counts and max(counts) < LARGEST_SIZE:
                 wanted[tensor] = int(max(counts))
     return wanted
 

@@ -35,6 +35,7 @@ from onnx_opt.runtime.cuda.ir.weights import on_host
 from onnx_opt.runtime.cuda.lowering import attention, few_rows, host, operations, registry
 from onnx_opt.runtime.cuda.lowering.analysis import DEFAULT, Call, GraphAnalysis, holds_sizes
 from onnx_opt.runtime.cuda.lowering.arrays import Traced
+from onnx_opt.runtime.cuda.lowering.batches import batched
 from onnx_opt.runtime.cuda.lowering.builder import Builder, Context, Task
 from onnx_opt.runtime.cuda.lowering.joins import Joins
 from onnx_opt.runtime.cuda.lowering.namespace import Tracer
@@ -143,14 +144,15 @@ class _Pass:
         padded = self._write_counts()
         written = {*self._state_buffers, *(view.buffer for view in self._results.values())}
         tasks = _needed(self._builder.tasks, written)
+        # A step of a few tokens is all launches. Elsewhere, small kernels run side by side on streams.
+        tasks = bundled(self._builder, tasks) if self._state.updates else batched(self._builder.context.target, tasks)
         return Stage(
             mode=self._mode,
             start=start,
             end=end,
             env=self._env,
             request=self._request,
-            # A step of a few tokens is all launches. Elsewhere, small kernels run side by side on streams.
-            tasks=bundled(self._builder, tasks) if self._state.updates else tasks,
+            tasks=tasks,
             notes=tuple(self._builder.notes),
             inputs=self._inputs,
             state=self._state_buffers,

@@ -3,7 +3,7 @@
 #include "sorting.cuh"
 
 #define EACH(at, count) \
-  for (idx at = idx(blockIdx.x) * THREADS + threadIdx.x; at < (count); at += idx(gridDim.x) * THREADS)
+  for (idx at = grid.block * THREADS + threadIdx.x; at < (count); at += grid.size * THREADS)
 
 template <int THREADS, class T>
 DEVICE T block_sum(T value) { return across_team<THREADS, 1, THREADS>(value, op::add_of()); }
@@ -18,29 +18,29 @@ DEVICE idx sum_before(const i32* counts, idx end) {
 // The elements that one block of the grid compacts.
 struct Segment {
   idx first, end;
-  DEVICE Segment(idx size) {
-    const idx length = (size + gridDim.x - 1) / gridDim.x;
-    first = length * blockIdx.x;
+  DEVICE Segment(Grid grid, idx size) {
+    const idx length = (size + grid.size - 1) / grid.size;
+    first = length * grid.block;
     end = op::minimum<idx>(first + length, size);
   }
 };
 
 template <int THREADS, class IsSet>
-DEVICE void count_segments(idx size, i32* counts, IsSet is_set) {
-  const Segment segment(size);
+DEVICE void count_segments(Grid grid, idx size, i32* counts, IsSet is_set) {
+  const Segment segment(grid, size);
   i32 count = 0;
   for (idx at = segment.first + threadIdx.x; at < segment.end; at += THREADS) count += is_set(at);
   count = block_sum<THREADS>(count);
-  if (threadIdx.x == 0) counts[blockIdx.x] = count;
+  if (threadIdx.x == 0) counts[grid.block] = count;
 }
 
 // The positions that are set, in order. A grid of one block needs no `counts`.
 template <int THREADS, class IsSet>
-DEVICE void list_positions(idx size, const i32* counts, i64* positions, i64* total, IsSet is_set) {
+DEVICE void list_positions(Grid grid, idx size, const i32* counts, i64* positions, i64* total, IsSet is_set) {
   __shared__ i32 by_warp[THREADS / 32];
-  const Segment segment(size);
+  const Segment segment(grid, size);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  idx done = gridDim.x > 1 ? sum_before<THREADS>(counts, blockIdx.x) : 0;
+  idx done = grid.size > 1 ? sum_before<THREADS>(counts, grid.block) : 0;
   for (idx first = segment.first; first < segment.end; first += THREADS) {
     const idx at = first + threadIdx.x;
     const bool set = at < segment.end && is_set(at);
@@ -55,7 +55,7 @@ DEVICE void list_positions(idx size, const i32* counts, i64* positions, i64* tot
     if (set) positions[place] = at;
     __syncthreads();
   }
-  if (blockIdx.x == gridDim.x - 1 && threadIdx.x == 0) *total = done;
+  if (grid.block == grid.size - 1 && threadIdx.x == 0) *total = done;
 }
 
 struct alignas(16) Box {
@@ -82,16 +82,17 @@ struct alignas(16) Box {
 // them with the boxes that were kept and with each other, and the first warp settles which of them stay.
 // `chosen` is [groups, room], and `scratch` has `room` boxes for each block.
 template <bool CENTERED, int THREADS, class Corner>
-DEVICE void suppress_groups(idx groups, idx pitch, idx room, i64 limit, float threshold, const Entry<u32>* ranked,
-                            const i32* lengths, Box* scratch, i32* chosen, i32* counts, Corner corner) {
+DEVICE void suppress_groups(Grid grid, idx groups, idx pitch, idx room, i64 limit, float threshold,
+                            const Entry<u32>* ranked, const i32* lengths, Box* scratch, i32* chosen, i32* counts,
+                            Corner corner) {
   constexpr int WARPS = THREADS / 32;
   __shared__ Box staged[THREADS];
   __shared__ u32 beaten[WARPS], rivals[32];
   __shared__ i32 total;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const i32 most = op::maximum<i64>(op::minimum<i64>(limit, room), 0);
-  Box* kept = scratch + blockIdx.x * room;
-  for (idx group = blockIdx.x; group < groups; group += gridDim.x) {
+  Box* kept = scratch + grid.block * room;
+  for (idx group = grid.block; group < groups; group += grid.size) {
     const i32 length = lengths[group];
     i32 count = 0;
     for (i32 first = 0; first < length && count < most; first += 32) {
@@ -132,8 +133,9 @@ DEVICE void suppress_groups(idx groups, idx pitch, idx room, i64 limit, float th
 
 // One row of image, class and box for each that was chosen.
 template <int THREADS>
-DEVICE void list_chosen(idx groups, idx classes, idx room, const i32* chosen, const i32* counts, i32* rows, i64* total) {
-  for (idx group = blockIdx.x; group < groups; group += gridDim.x) {
+DEVICE void list_chosen(Grid grid, idx groups, idx classes, idx room, const i32* chosen, const i32* counts, i32* rows,
+                        i64* total) {
+  for (idx group = grid.block; group < groups; group += grid.size) {
     const idx first = sum_before<THREADS>(counts, group), count = counts[group];
     for (idx at = threadIdx.x; at < count; at += THREADS) {
       i32* row = rows + 3 * (first + at);
@@ -164,7 +166,7 @@ DEVICE void join_atomically(i32* cell, i32 value, op::maximum_of) { atomicMax(ce
 
 // An update whose row is negative is left out.
 template <int THREADS, class T, class Row, class Update, class Join>
-DEVICE void combine_rows(idx count, idx width, T* table, Row row_of, Update update, Join join) {
+DEVICE void combine_rows(Grid grid, idx count, idx width, T* table, Row row_of, Update update, Join join) {
   EACH(at, count * width) {
     const idx number = uidx(at) / uidx(width), column = uidx(at) % uidx(width), row = row_of(number);
     if (row >= 0) join_atomically(table + row * width + column, T(update(number, column)), join);
@@ -219,13 +221,14 @@ struct Pooling { idx channels, height, width, rows, columns, ratio; float scale;
 
 // `out` is [regions, rows, columns, channels].
 template <bool MAXIMUM, int THREADS, class T, class Pixel, class Corner, class Image>
-DEVICE void align_regions(idx regions, Pooling p, T* out, Pixel pixel, Corner corner, Image image_of) {
+DEVICE void align_regions(Grid grid, idx regions, Pooling p, T* out, Pixel pixel, Corner corner, Image image_of) {
   EACH(at, regions * p.rows * p.columns * p.channels) {
     const idx channel = uidx(at) % uidx(p.channels), bin = uidx(at) / uidx(p.channels);
     const idx column = uidx(bin) % uidx(p.columns), row = uidx(bin) / uidx(p.columns) % uidx(p.rows);
     const idx region = uidx(bin) / uidx(p.columns * p.rows), image = image_of(region);
     float edges[4];
-    UNROLL for (int edge = 0; edge < 4; ++edge) edges[edge] = __fmul_rn(corner(region, edge), p.scale) - (p.centered ? 0.5f : 0);
+    UNROLL for (int edge = 0; edge < 4; ++edge)
+      edges[edge] = __fmul_rn(corner(region, edge), p.scale) - (p.centered ? 0.5f : 0);
     const BinSamples down(edges[1], edges[3], p.centered, p.rows, row, p.ratio, p.height);
     const BinSamples across(edges[0], edges[2], p.centered, p.columns, column, p.ratio, p.width);
     out[at] = pool_bin<MAXIMUM>(down, across, [&](idx y, idx x) { return pixel(image, channel, y, x); });

@@ -2,6 +2,12 @@
 #pragma once
 #include "common.cuh"
 
+// The blocks that share a routine's work. One launch may hold several such grids, each with arguments of its own.
+struct Grid {
+  idx size, block;
+  DEVICE Grid(idx size) : size(size), block(blockIdx.x % size) {}
+};
+
 // Keys are unsigned, and order as their numbers do. NaN is the largest, and the two zeros are equal.
 DEVICE u32 sort_key(u32 x) { return x; }
 DEVICE u64 sort_key(u64 x) { return x; }
@@ -60,10 +66,11 @@ DEVICE void bitonic_sort(Entry<Key>* entries, int size, int best) {
 
 // Each row is cut into `runs` of RUN elements. `out` is [rows, runs, keep], and `lengths` says how full each run is.
 template <class Key, int RUN, int THREADS, class ReadKey, class Passes>
-DEVICE void sort_runs(idx rows, idx runs, idx length, idx keep, Entry<Key>* out, i32* lengths, ReadKey key, Passes passes) {
+DEVICE void sort_runs(Grid grid, idx rows, idx runs, idx length, idx keep, Entry<Key>* out, i32* lengths,
+                      ReadKey key, Passes passes) {
   __shared__ Entry<Key> entries[RUN];
   __shared__ i32 found;
-  for (idx task = blockIdx.x; task < rows * runs; task += gridDim.x) {
+  for (idx task = grid.block; task < rows * runs; task += grid.size) {
     const idx row = task / runs, first = task % runs * RUN, end = op::minimum<idx>(first + RUN, length);
     if (threadIdx.x == 0) found = 0;
     __syncthreads();
@@ -81,11 +88,11 @@ DEVICE void sort_runs(idx rows, idx runs, idx length, idx keep, Entry<Key>* out,
 
 // Merges WAYS runs into one. An entry's place is the number that precede it, and a thread counts those of one run.
 template <class Key, int WAYS, int THREADS>
-DEVICE void merge_runs(idx rows, idx runs, idx pitch, idx keep, const Entry<Key>* in, const i32* in_lengths,
+DEVICE void merge_runs(Grid grid, idx rows, idx runs, idx pitch, idx keep, const Entry<Key>* in, const i32* in_lengths,
                        Entry<Key>* out, i32* lengths) {
   constexpr int PIECE = THREADS / WAYS;
   const idx sources = rows * runs, merged = (runs + WAYS - 1) / WAYS, pieces = (pitch + PIECE - 1) / PIECE;
-  for (idx task = blockIdx.x; task < sources * pieces; task += gridDim.x) {
+  for (idx task = grid.block; task < sources * pieces; task += grid.size) {
     const idx source = task % sources, first = task / sources * PIECE, own = in_lengths[source];
     if (first > 0 && first >= own) continue;
     const idx row = source / runs, run = source % runs, target = row * merged + run / WAYS;

@@ -23,6 +23,7 @@ from onnx_opt.runtime.cuda.lowering.arrays import Traced
 from onnx_opt.runtime.cuda.lowering.padded.counts import NeededOnHostError, sizes_of
 from onnx_opt.runtime.cuda.lowering.padded.rows import counted_broadcast
 from onnx_opt.runtime.cuda.lowering.padded.rules import Site, require, rule
+from onnx_opt.runtime.cuda.schedule.choices import only
 
 # A kernel's arguments are limited to 4 KB.
 _PARTS_OF_A_KERNEL = 8
@@ -230,7 +231,8 @@ def concat(site: Site) -> Sequence[Value]:
         if expr.size
     ]
     for first in range(0, len(parts), _PARTS_OF_A_KERNEL):
-        builder.launch(join_kernel(parts[first : first + _PARTS_OF_A_KERNEL], out, axis))
+        kernel = join_kernel(parts[first : first + _PARTS_OF_A_KERNEL], out, axis)
+        builder.add(only(kernel, reads=set(kernel.reads)))
     return [counts.padded(Traced(site.xp, out), sizes)]
 
 

@@ -29,13 +29,17 @@ def test_every_candidate_compiles(name, capability, monkeypatch):
 def test_the_kernels_of_detectors_compile(planner):
     model, feed = build(
         "float[1,9000,4] b, float[1,2,9000] s, double[5000] d, float[1,8,9,9] x, int64[99,1] i, int64[99] u"
-        "| int64[1] k = {7}, int64[1] zero = {0}, int64 first = {0}, int64 third = {2}, float[1] o = {0.5}"
+        "| int64[1] k = {7}, int64[1] zero = {0}, int64[1] one = {1}, int64 first = {0}, int64 third = {2},"
+        "float[1] o = {0.5}"
         "| r = NonMaxSuppression(b, s, k, o, o) m = Gather<axis=1>(r, first) n = Gather<axis=1>(r, third)"
         "a = Squeeze(b, zero) g = Gather(a, n) p = RoiAlign(x, g, m) z = NonZero(s) v, at = TopK(d, k)"
         'e = ScatterND<reduction="max">(at, i, u) f = ScatterND<reduction="add">(e, i, u) h = ScatterND(f, i, u)'
-        "l = Gather(z, third) j = Concat<axis=0>(n, l, h) t = ReduceSum(p) c = Cast<to=1>(j) y = Mul(c, t)"
+        "q = Gather(s, first) w = Gather(q, first) w1 = Slice(q, one, k) w2 = Squeeze(w1, zero) n1, a1 = TopK(w, k)"
+        "n2, a2 = TopK(w2, k) l = Gather(z, third) j = Concat<axis=0>(n, l, h, a1, a2)"
+        "t = ReduceSum(p) c = Cast<to=1>(j) y = Mul(c, t)"
     )
     Session(model, device="cuda").run(None, feed)
     names = {kernel.name for kernel in planner.kernels.values()}
     assert names >= {"sort", "merge", "suppress", "tally", "compact", "roi_align", "scatter", "offsets", "join"}
+    assert any("copy ==" in source for source in planner.kernels)
     assert all(code.startswith(b"\x7fELF") for code in Compiler(90).compile_all(planner.kernels))

@@ -9,7 +9,7 @@ from onnx_opt.rewriter.errors import OnnxOptError
 from tests.judge import assert_same, run_onnxruntime
 from tests.runtime.cuda.emulator import Emulator
 from tests.runtime.cuda.graphs import build
-from tests.runtime.cuda.plans import for_any_size, programs_of
+from tests.runtime.cuda.plans import for_any_size, launch_names, programs_of
 
 ROWS = 12
 CONSTANTS = (
@@ -125,6 +125,17 @@ def test_reaching_into_the_padding_is_an_error(nodes, gpu):
         ("y = Slice(kept, one, five)", 5),
         ("y = Slice(kept, zero, last)", ROWS),
         ("a = Slice(kept, zero, two) l = Shape(kept) y = Concat<axis=0>(a, l)", ROWS),
+        (
+            "a = Slice(kept, zero, two) e = Greater(n, two)"
+            "o = If<then_branch = t () => (int64[?] u) { u = Neg(kept) },"
+            "else_branch = h () => (int64[?] q) { q = Neg(a) }>(e) y = Abs(o)",
+            ROWS,
+        ),
+        (
+            "e = Greater(n, two) o = If<then_branch = t () => (int64[?] u) { u = Identity(kept) },"
+            "else_branch = h () => (int64[?] q) { q = Neg(i) }>(e) y = Slice(o, zero, two)",
+            2,
+        ),
     ],
 )
 def test_suppression_stops_at_the_rows_that_are_read(nodes, room, planner):
@@ -132,6 +143,21 @@ def test_suppression_stops_at_the_rows_that_are_read(nodes, room, planner):
     session.run(None, feed_with(7))
     listing = [launch for launch in programs_of(session)[0].every_launch() if launch.name == "compact"][-1]
     assert listing.writes[0].size == 3 * room
+
+
+@pytest.mark.parametrize("rows", [ROWS, "N"])
+def test_the_branches_for_each_class_share_their_launches(rows, gpu):
+    branch = (
+        "s@ = Gather<axis=1>(x, class@) m@ = Greater(s@, z) p@ = Compress(s@, m@) n@ = Shape(p@) k@ = Min(n@, five)"
+        "v@, i@ = TopK(p@, k@)"
+    )
+    classes = ", ".join(f"int64 class{number} = {{{number}}}" for number in range(35))
+    nodes = " ".join(branch.replace("@", str(number)) for number in range(35))
+    parts = ", ".join(f"v{number}" for number in range(35))
+    model, feed = build(f"float[{rows},35] x | {CONSTANTS}, {classes} | {nodes} y = Concat<axis=0>({parts})")
+    session = for_any_size(Session(model, device=gpu))
+    assert_same(session.run(None, feed), run_onnxruntime(model, feed))
+    assert [launch_names(session).count(name) for name in ("compact", "sort")] == [2, 2]
 
 
 def test_the_extremes_of_a_shape_stay_symbols(gpu):
