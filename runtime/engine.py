@@ -31,6 +31,9 @@ class StateBinding(Protocol):
     @property
     def inputs(self) -> Mapping[str, Any]: ...
 
+    def clear(self) -> None:
+        """Fill them all with zeros, as they are at first."""
+
     def run(self) -> None: ...
 
     def run_on(self, others: Mapping[Tensor, Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -32,7 +32,7 @@ class FixedCacheDecoder:
         self.inputs = {each.name: each for each in self.session.get_inputs()}
         self.caches = [name for name in self.inputs if name.startswith("cache.")]
         self._is_bound = device != "cpu"
-        self._spare: collections.deque[tuple[Hashable, State]] = collections.deque(maxlen=1)
+        self._spare: collections.deque[BoundState] = collections.deque(maxlen=1)
 
     @contextmanager
     def begin(self, batch: Batch) -> Iterator[_Decoding]:
@@ -56,29 +56,32 @@ class FixedCacheDecoder:
         given = {name: values.astype(element_type(self.inputs[name])) for name, values in given.items()}
         given |= batch.sampling.feed()
         sizes = {"batch": len(batch.prompts), "length": 1, "capacity": capacity, "history": MOST_STEPS}
-        blank = {name: _zeros(each, sizes) for name, each in self.inputs.items() if name not in given}
-        feed = given | blank
+        shapes = {name: _shape(each, sizes) for name, each in self.inputs.items() if name not in given}
         if not self._is_bound:
-            return HostState(self.session, feed)
-        state = self._take_spare(feed) or BoundState(self.session, feed)
+            blank = {name: np.zeros(shape, element_type(self.inputs[name])) for name, shape in shapes.items()}
+            return HostState(self.session, given | blank)
+        if state := self._take_spare(shapes | {name: values.shape for name, values in given.items()}):
+            # Hidden slots get a weight of zero, which would not hide an infinity that an earlier text left there.
+            state.clear_all()
+        else:
+            zeros = {name: np.zeros((), element_type(self.inputs[name])) for name in shapes}
+            blank = {name: np.broadcast_to(zeros[name], shape) for name, shape in shapes.items()}
+            state = BoundState(self.session, given | blank)
         for name, values in given.items():
             state.write(name, values)
-        # Hidden slots get a weight of zero, which would not hide an infinity that an earlier text left there.
-        for name in blank:
-            state.clear(name)
         return state
 
     def _keep(self, state: State) -> None:
-        if self._is_bound:
-            self._spare.append((_shapes(state.arrays), state))
+        if isinstance(state, BoundState):
+            self._spare.append(state)
 
-    def _take_spare(self, feed: Mapping[str, Array]) -> State | None:
+    def _take_spare(self, shapes: Mapping[str, tuple[int, ...]]) -> BoundState | None:
         """One that does not fit is dropped, so that its memory is free for the new one."""
         try:
-            shapes, state = self._spare.pop()
+            state = self._spare.pop()
         except IndexError:
             return None
-        return state if shapes == _shapes(feed) else None
+        return state if shapes == {name: array.shape for name, array in state.arrays.items()} else None
 
 
 class _Decoding:
@@ -132,10 +135,5 @@ class _Decoding:
         return Choices(self.state.read("chosen")[:, :count], self.state.read("logprobs")[:, :count])
 
 
-def _zeros(described: NodeArg, sizes: Mapping[str, int]) -> Array:
-    shape = [size if isinstance(size, int) else sizes[str(size)] for size in described.shape]
-    return np.zeros(shape, element_type(described))
-
-
-def _shapes(arrays: Mapping[str, Array]) -> Hashable:
-    return frozenset((name, array.shape) for name, array in arrays.items())
+def _shape(described: NodeArg, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(size if isinstance(size, int) else sizes[str(size)] for size in described.shape)

@@ -62,7 +62,7 @@ class HostState:
 
 
 class BoundState:
-    """Arrays on the GPU that runs update in place. `run` queues one CUDA graph, without waiting."""
+    """Arrays on the GPU, shaped like the feed's and at first of zeros. `run` queues one CUDA graph, without waiting."""
 
     def __init__(self, session: Session, feed: Mapping[str, Array]) -> None:
         self._binding, inputs = bind_state(session, feed, {NEXT + name: name for name in _results(session)})
@@ -83,6 +83,9 @@ class BoundState:
     def clear(self, name: str) -> None:
         with self._device:
             self.arrays[name].fill(0)
+
+    def clear_all(self) -> None:
+        self._binding.clear()
 
     def copy(self, name: str, source: Any) -> None:
         with self._device:

@@ -161,7 +161,7 @@ def compiled_programs(session: Session) -> str:
 def bind_state(
     session: Session, feed: Mapping[str, Any], updates: Mapping[str, str]
 ) -> tuple[StateBinding, dict[str, Tensor]]:
-    """On a GPU, arrays for the feed that runs update in place, and the inputs by their names.
+    """On a GPU, zeros in the shapes of the feed, which runs update in place, and the inputs by their names.
 
     `updates` names, for every output, the input that it is the next value of.
     """

@@ -1,4 +1,4 @@
-"""One launch for several small pointwise results, any of which may go to a place that is known only on the device."""
+"""One launch for several pointwise results, any of which may go to a place that is known only on the device."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import DType
 from onnx_opt.runtime.cuda.codegen.emitter import Emitter, Indices, Team, both
 from onnx_opt.runtime.cuda.codegen.products import launch_bounds
-from onnx_opt.runtime.cuda.codegen.scalars import storage_type
+from onnx_opt.runtime.cuda.codegen.scalars import register_type, storage_type
 from onnx_opt.runtime.cuda.codegen.source import BLOCK, LANE, Index, combine
 from onnx_opt.runtime.cuda.ir.expressions import Buffer, Expr, Load
 from onnx_opt.runtime.cuda.ir.launches import Kernel
@@ -18,9 +18,8 @@ from onnx_opt.runtime.cuda.ir.target import Target
 MOST_ROWS = 16
 MOST_STAGED_ROWS = 4
 """Every block computes a staged operand again, which pays only for very few rows."""
-_HELD_WORDS = 32
-"""The registers of a thread that hold weights on their way."""
 _OTHER_REGISTERS = 32
+_UNPACKING_REGISTERS = 24
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,8 @@ class Share:
 
     warps: int
     lines: int
+    held_words: int
+    """The most registers of a thread that hold weights on their way."""
 
 
 def kernel(product: FewRows, epilogue: Expr, out: Load, share: Share, target: Target) -> Kernel:
@@ -63,6 +64,16 @@ def _stored(weights: Expr) -> Load:
     return codes
 
 
+def _bytes(weights: Expr, span: int) -> int:
+    return span * dtypes.bits(_stored(weights).buffer.dtype) // 8
+
+
+def _factors(weights: Expr) -> dict[str, Load]:
+    """The scales and the zero points that lie in memory."""
+    named = zip(("scale", "zero"), weights.children()[1:], strict=False)
+    return {name: view for name, view in named if isinstance(view, Load)}
+
+
 class _Writer:
     def __init__(self, product: FewRows, share: Share) -> None:
         self._product = product
@@ -73,7 +84,10 @@ class _Writer:
         self._span = min(map(span_of, product.weights))
         self._pieces = self._inner // self._span
         self._turns = ceil_div(self._pieces, 4 * share.warps)
-        self._ahead = max(1, min(self._turns, 2 * _HELD_WORDS // (share.lines * self._span)))
+        lines = map(self._line, range(share.lines))
+        self._words = sum(_bytes(weights, self._span) // 4 + len(_factors(weights)) for weights in lines)
+        """The registers that hold one turn."""
+        self._ahead = max(1, min(self._turns, share.held_words // self._words))
         self._width = 8 * share.lines // len(product.weights)
         """The block's columns."""
         self._ctype = storage_type(product.dtype)
@@ -92,12 +106,14 @@ class _Writer:
         if product.is_staged:
             self._write_staging()
         self._write_inputs()
-        code.line("state.multiply(fetch, inputs);")
+        self._write_unpack()
+        code.line("state.multiply(fetch, unpack, inputs);")
         self._write_epilogue(epilogue, out)
         code.line(f"state.finish<{len(product.weights)}, {self._rows}>(shared, write);")
         threads = 32 * share.warps
         shared = self._partial_bytes + (2 * self._rows * self._inner if product.is_staged else 0)
-        registers = _HELD_WORDS + _OTHER_REGISTERS * (1 if self._span == 8 and self._rows <= 8 else 2)
+        registers = self._ahead * self._words + _OTHER_REGISTERS * ceil_div(self._rows, 8)
+        registers += _UNPACKING_REGISTERS * (self._span > 8)
         result = code.finish(
             "few_rows",
             ceil_div(self._columns, self._width),
@@ -120,24 +136,45 @@ class _Writer:
     def _inside(self) -> str:
         return "" if self._pieces % (4 * self._share.warps) == 0 else f"piece < {self._pieces}"
 
+    def _line(self, number: int) -> Expr:
+        return self._product.weights[number % len(self._product.weights)]
+
     def _write_fetch(self) -> None:
         code = self._code
-        matrices = self._product.weights
-        with code.block("const auto fetch = [&](idx piece, F::Weights& words) {", "};"):
+        with code.block(f"const auto fetch = [&](idx piece, Held (&held)[{self._share.lines}]) {{", "};"):
             code.width = self._span
             for line in range(self._share.lines):
-                weights = matrices[line % len(matrices)]
+                weights = self._line(line)
                 inner = code.split("piece", (*weights.shape[1:-1], weights.shape[-1] // self._span))
-                inner[-1] = combine(inner[-1:], [self._span])._replace(lane=1)
-                point = [self._column(f"{line // len(matrices) * 8} + F::own_line()"), *inner]
+                inner[-1] = combine(inner[-1:], [self._span])
+                point = [self._column(f"{line // len(self._product.weights) * 8} + F::own_line()"), *inner]
+                stored = _stored(weights)
+                start = code.text(combine(point, stored.strides))
+                per_byte = max(1, 8 // dtypes.bits(stored.buffer.dtype))
+                source = f"{code.pointer(stored)[0]} + uidx({start}) / {per_byte}"
+                code.line(f"hold<{_bytes(weights, self._span)}>(held[{line}], {source}, {self._inside() or 'true'});")
+                for name, view in _factors(weights).items():
+                    code.line(f"held[{line}].{name} = {code.value(view, point, self._inside())};")
+
+    def _write_unpack(self) -> None:
+        code = self._code
+        lines = self._share.lines
+        with code.block(f"const auto unpack = [&](const Held (&held)[{lines}], u32 (&w)[{lines}][F::WORDS]) {{", "};"):
+            code.width = self._span
+            for line in range(lines):
+                weights = self._line(line)
                 if isinstance(weights, Load):
-                    code.line(
-                        f"load_fragment(words[{line}], {', '.join(code.address(weights, point, self._inside()))});"
-                    )
-                else:
-                    value = f"{self._inside() or 'true'} ? {code.value(weights, point, self._inside())} : 0.f"
-                    values = code.variable("float", value, per_lane=True).removesuffix(f"[{LANE}]")
-                    code.line(f"pack_fragment<{self._ctype}>(words[{line}], {values});")
+                    code.line(f"LANES(4) w[{line}][{LANE}] = held[{line}].words[{LANE}];")
+                    continue
+                stored = _stored(weights)
+                codes = code.name()
+                reading = f"read_codes<{_bytes(weights, self._span)}, {storage_type(stored.buffer.dtype)}>"
+                code.line(f"{register_type(stored.dtype)} {codes}[{self._span}]; {reading}({codes}, held[{line}]);")
+                code.substitutes = {view.buffer: f"held[{line}].{name}" for name, view in _factors(weights).items()}
+                code.substitutes[stored.buffer] = f"{codes}[{LANE}]"
+                value = code.value(weights, [Index(constant=line), Index(), Index(lane=1)])
+                code.line(f"pack_fragment<{self._ctype}>(w[{line}], {value.removesuffix(f'[{LANE}]')});")
+            code.substitutes = {}
 
     def _write_prefetch(self) -> None:
         """What does not fit the registers waits in the L2 cache, so the memory is busy while the last kernel ends."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -9,10 +10,12 @@ from typing import Protocol
 from onnx_opt.rewriter import Graph, Tensor
 from onnx_opt.rewriter.ir.dtypes import DType
 from onnx_opt.rewriter.ops.registry import Value
+from onnx_opt.runtime.arena import aligned
 from onnx_opt.runtime.cuda.driver.device import Device
 from onnx_opt.runtime.cuda.execution import eager
 from onnx_opt.runtime.cuda.execution.executable import Executable, Invocation
 from onnx_opt.runtime.cuda.execution.runner import Runner
+from onnx_opt.runtime.cuda.ir.sizes import dense_strides, fixed
 from onnx_opt.runtime.cuda.lowering.state import State
 
 
@@ -82,7 +85,7 @@ class Staged:
 
 
 class Stateful:
-    """Arrays for all inputs. Each run writes every output to the input that `updates` names for it.
+    """Arrays like all inputs, at first of zeros. Each run writes every output to the input that `updates` names.
 
     Where the graph is one program, that happens in place, and `run` is one CUDA graph that never waits for the host.
     """
@@ -93,13 +96,25 @@ class Stateful:
         self._engine = engine
         self._runner = runner
         self._updates = updates
-        self._arrays = {tensor: _copy_in(engine, value) for tensor, value in inputs.items()}
+        types = [engine.io_dtype(value.dtype) for value in inputs.values()]
+        sizes = (aligned(value.size * dtype.itemsize) for value, dtype in zip(inputs.values(), types, strict=True))
+        *offsets, self._size = itertools.accumulate(sizes, initial=0)
+        self._memory = engine.device.allocate(self._size)
+        self._arrays = {
+            tensor: engine.device.view(self._memory, offset, dtype, value.shape, _dense(value.shape))
+            for (tensor, value), dtype, offset in zip(inputs.items(), types, offsets, strict=True)
+        }
+        self.clear()
         self._targets = {output: self._arrays[source] for output, source in updates.items()}
         self._executables: dict[frozenset[Tensor], list[Executable]] = {}
         self._invocation = runner.bound(self._arrays | self._targets, State(frozenset(inputs), updates))
         self.inputs = {tensor.name: array for tensor, array in self._arrays.items()}
         engine.device.synchronize()
         engine.device.finish(check_indices=False)
+
+    def clear(self) -> None:
+        with self._engine.turn():
+            self._engine.device.clear(self._memory, self._size)
 
     def run(self) -> None:
         if self._invocation:
@@ -122,6 +137,10 @@ class Stateful:
     def synchronize(self) -> None:
         """Wait for the runs so far, and raise if one met an index out of range."""
         self._engine.synchronize(check_indices=True)
+
+
+def _dense(shape: tuple[int, ...]) -> list[int]:
+    return [*map(fixed, dense_strides(shape))]
 
 
 def _copy_in(engine: Owner, value: Value, array: Value = None) -> Value:

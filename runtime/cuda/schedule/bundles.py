@@ -1,4 +1,4 @@
-"""Joins small pointwise kernels that follow one another, where each launch is felt."""
+"""Joins pointwise kernels that follow one another, where each launch is felt."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from onnx_opt.runtime.cuda.codegen.bundles import Write, bundle_kernel
 from onnx_opt.runtime.cuda.ir.expressions import buffers_read
 from onnx_opt.runtime.cuda.schedule.choices import Choice, Options, only
 
-_MOST_ELEMENTS = 1 << 16
 _MOST_WRITES = 8
 
 
@@ -23,5 +22,4 @@ def can_join(earlier: Choice, later: Choice) -> bool:
     writes = (*earlier.bundle, *later.bundle)
     if not earlier.bundle or not later.bundle or len(writes) > _MOST_WRITES:
         return False
-    is_small = all(isinstance(size := write.out.size, int) and size <= _MOST_ELEMENTS for write in writes)
-    return is_small and earlier.writes.isdisjoint(later.reads) and later.writes.isdisjoint(earlier.reads)
+    return earlier.writes.isdisjoint(later.reads) and later.writes.isdisjoint(earlier.reads)

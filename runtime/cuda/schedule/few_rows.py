@@ -17,6 +17,7 @@ from onnx_opt.runtime.cuda.ir.target import Target
 from onnx_opt.runtime.cuda.schedule.choices import Choice, Options, only
 
 _LEAST_TURNS = 2
+_HELD_WORDS = 64
 
 
 def choice(options: Options, product: FewRows, expr: Expr, out: Load) -> Choice:
@@ -40,4 +41,5 @@ def _share(product: FewRows, target: Target) -> Share:
     lines = 4 if rows > 8 and blocks >= 4 * target.multiprocessors else 2
     pieces = inner // min(map(few_rows.span_of, product.weights))
     most = 16 if blocks <= target.multiprocessors else 8
-    return Share(next((warps for warps in (most, 8) if pieces >= 4 * warps * _LEAST_TURNS), 4), lines)
+    warps = next((warps for warps in (most, 8) if pieces >= 4 * warps * _LEAST_TURNS), 4)
+    return Share(warps, lines, _HELD_WORDS if rows <= 8 else _HELD_WORDS // 2)

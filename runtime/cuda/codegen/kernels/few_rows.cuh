@@ -12,6 +12,25 @@ DEVICE void load_fragment(u32 (&words)[COUNT], const void* source, bool inside) 
   LANES(COUNT) words[lane] = loaded.items[lane];
 }
 
+// A thread's span of one row of weights, as it is stored. What a type of weight leaves unused takes no register.
+struct Held {
+  u32 words[4];
+  float scale, zero;
+};
+
+template <int BYTES>
+DEVICE void hold(Held& held, const void* source, bool inside) {
+  const auto loaded = load_words<BYTES>(source, inside);
+  LANES(BYTES / 4) held.words[lane] = loaded.items[lane];
+}
+
+template <int BYTES, class Code, class R, int COUNT>
+DEVICE void read_codes(R (&values)[COUNT], const Held& held) {
+  typename Words<BYTES>::type words;
+  LANES(BYTES / 4) words.items[lane] = held.words[lane];
+  load(values, reinterpret_cast<const Code*>(&words), 0, true);
+}
+
 template <class T, int COUNT>
 DEVICE void pack_fragment(u32 (&words)[COUNT], const float (&values)[2 * COUNT]) {
   LANES(COUNT) words[lane] = T::pair(values[2 * lane], values[2 * lane + 1]);
@@ -21,8 +40,7 @@ DEVICE void pack_fragment(u32 (&words)[COUNT], const float (&values)[2 * COUNT])
 template <class T, int WARPS, int LINES, int GROUPS, int SPAN, int TURNS, int AHEAD>
 struct FewRows {
   static constexpr int WORDS = SPAN / 2;
-  using Weights = u32[LINES][WORDS];
-  Weights held[AHEAD];
+  Held held[AHEAD][LINES];
   float sums[LINES / 2][GROUPS][4];
 
   static DEVICE idx piece(int turn) { return (turn * WARPS + threadIdx.x / 32) * 4 + threadIdx.x % 4; }
@@ -35,12 +53,13 @@ struct FewRows {
     UNROLL for (int turn = 0; turn < AHEAD; ++turn) fetch(piece(turn), held[turn]);
   }
 
-  template <class Fetch, class Inputs>
-  DEVICE void multiply(Fetch fetch, Inputs inputs) {
+  template <class Fetch, class Unpack, class Inputs>
+  DEVICE void multiply(Fetch fetch, Unpack unpack, Inputs inputs) {
     UNROLL for (int pair = 0; pair < LINES / 2; ++pair) UNROLL for (int group = 0; group < GROUPS; ++group)
       LANES(4) sums[pair][group][lane] = 0;
     UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-      Weights& w = held[turn % AHEAD];
+      u32 w[LINES][WORDS];
+      unpack(held[turn % AHEAD], w);
       UNROLL for (int group = 0; group < GROUPS; ++group) {
         u32 x[WORDS];
         inputs(8 * group + own_line(), piece(turn), x);
@@ -49,7 +68,7 @@ struct FewRows {
           warp_mma((T*)0, (T*)0, sums[pair][group], a, x[at], x[at + 1]);
         }
       }
-      if (turn + AHEAD < TURNS) fetch(piece(turn + AHEAD), w);
+      if (turn + AHEAD < TURNS) fetch(piece(turn + AHEAD), held[turn % AHEAD]);
     }
   }
 

@@ -89,7 +89,7 @@ class Emulator:
         yield  # timing runs nothing here
 
     def clear(self, memory, size):
-        pass  # only timing needs it
+        memory.bytes[:size] = 0
 
     def load(self, kernels):
         self.kernels |= {kernel.source: kernel for kernel in kernels}
@@ -129,6 +129,9 @@ class Planner(Emulator):
 
     def allocate(self, size):
         return Memory(size, poisoned=False)
+
+    def clear(self, memory, size):
+        pass
 
     def capture(self, actions, turns=None):
         return _Skipped(actions, turns)

@@ -126,7 +126,8 @@ def test_a_bug_in_a_lowering_is_raised(planner, monkeypatch):
         Session(parse(ROWS), device="cuda").run(None, {"x": np.ones((2, 8), np.float32)})
 
 
-def test_indices_past_32_bits_get_a_variant(planner):
+def test_indices_past_32_bits_get_a_variant(planner, monkeypatch):
+    monkeypatch.setattr("onnx_opt.runtime.cuda.lowering.reductions._FEW_BLOCKS", 0)  # so that one loop counts all
     model, _ = build("uint8[N,1] x, uint8[M] r | | s = Add(x, r) y = ReduceMax(s)")
     session = for_any_size(Session(model, device="cuda"))
     for n, m in ((5, 9), (40_000, 50_000), (70_000, 70_000), (80_000, 90_000)):

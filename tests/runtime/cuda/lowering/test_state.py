@@ -33,7 +33,11 @@ def first_feed(heads=6):
 
 def bound(model, feed, device):
     session = Session(model, device=device, precision="fp16", keep_io_types=False)
-    return bind_state(session, feed, UPDATES)
+    binding, inputs = bind_state(session, feed, UPDATES)
+    for name, array in binding.inputs.items():
+        assert not array.get().any()
+        array.set(feed[name].astype(array.dtype))
+    return binding, inputs
 
 
 @pytest.mark.parametrize(
