@@ -14,6 +14,8 @@ from onnx_opt.runtime.cuda.ir.target import Target
 _CANDIDATES = 4
 _CANDIDATES_FOR_A_RANGE = 3
 """Neighbouring ranges bring others, and each is a kernel to compile."""
+_FLOAT32_CANDIDATES_FOR_A_RANGE = 1
+"""Of each kind. These kernels take the longest to compile."""
 _HEIGHTS = (64, 128)
 _WIDTHS = (32, 64, 96, 128, 160, 192, 256)
 _WIDEST_BY_WARPS = 128
@@ -28,9 +30,12 @@ _JOINING_COST = 300
 def tilings(operands: Operands, target: Target, point: Point) -> list[Tiling]:
     """The few that are best for these sizes, the very best first."""
     sizes = (operands.b.shape[0], operands.rows, operands.b.shape[1], operands.tiles)
-    count = _CANDIDATES_FOR_A_RANGE if any(map(degrees, sizes)) else _CANDIDATES
-    ranked = functools.partial(_ranked, *map(point, sizes), target, is_float32=operands.a_type == FLOAT32)
-    if operands.a_type == FLOAT32 and not operands.tf32 and is_worth_splitting(point(operands.rows * operands.b.size)):
+    is_float32 = operands.a_type == FLOAT32
+    count = _CANDIDATES
+    if any(map(degrees, sizes)):
+        count = _FLOAT32_CANDIDATES_FOR_A_RANGE if is_float32 else _CANDIDATES_FOR_A_RANGE
+    ranked = functools.partial(_ranked, *map(point, sizes), target, is_float32=is_float32)
+    if is_float32 and not operands.tf32 and is_worth_splitting(point(operands.rows * operands.b.size)):
         return [*ranked(splits_floats=True)[:count], ranked(splits_floats=False)[0]]
     return ranked(splits_floats=False)[:count]
 
