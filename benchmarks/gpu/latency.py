@@ -1,4 +1,4 @@
-"""Time nine workloads in fp16 beside PyTorch's fastest way to run each, which is torch.compile in a CUDA graph.
+"""Time 19 workloads in fp16 beside PyTorch's fastest way to run each, which is torch.compile in a CUDA graph.
 
     python -m benchmarks.gpu.latency FOLDER [NAME...] [--peer FILE] [--dynamic] [--keep-cache] [--build-only]
 
@@ -21,7 +21,8 @@ from benchmarks.gpu.harness import argument_parser, empty_caches, isolated, repo
 from benchmarks.gpu.timing import Timing, time_bound
 from benchmarks.gpu.workloads import DYNAMIC, STATIC, WORKLOADS
 
-LEAST_SPEEDUP, LEAST_MEAN_SPEEDUP = 1.0, 1.25
+LEAST_SPEEDUP = 1.25
+LEAST_MEAN_SPEEDUP = 1.75
 MOST_ERROR = 3  # times PyTorch's own error in fp16
 MOST_EMPTY_CACHE_S, MOST_FULL_CACHE_S = 15, 3
 MOST_DYNAMIC_SLOWDOWN = 1.1
@@ -90,13 +91,16 @@ class Table:
 def main() -> int:
     parser = argument_parser(__doc__, WORKLOADS)
     parser.add_argument("--peer", type=Path, help="reuse the FOLDER/peer.json of an earlier run, which saves minutes")
-    parser.add_argument("--dynamic", action="store_true", help="also time exports with a dynamic batch and length")
+    parser.add_argument(
+        "--dynamic", action="store_true", help="also time exports of the first nine with a dynamic batch and length"
+    )
     parser.add_argument("--keep-cache", action="store_true", help="use the usual cache, and time no first result")
     args = parser.parse_intermixed_args()
     if args.peer and not args.peer.is_file():
         parser.error(f"{args.peer} is not a file; leave out --peer to time PyTorch")
-    files = (STATIC, DYNAMIC) if args.dynamic else (STATIC,)
-    built = build_missing({args.folder / name / file: export for name in args.names for file in files})
+    dynamic = [name for name in args.names if args.dynamic and WORKLOADS[name].has_dynamic_export]
+    models = [args.folder / name / STATIC for name in args.names] + [args.folder / name / DYNAMIC for name in dynamic]
+    built = build_missing(dict.fromkeys(models, export))
     if args.build_only:
         return int(not built)
     if not args.peer:
@@ -106,7 +110,7 @@ def main() -> int:
         peer.save_timings(args.names, args.peer)
     table = Table(json.loads(args.peer.read_text()))
     for name in args.names:
-        table.add(args.folder / name, dynamic=args.dynamic, from_empty_cache=not args.keep_cache)
+        table.add(args.folder / name, dynamic=name in dynamic, from_empty_cache=not args.keep_cache)
     return int(not table.conclude(len(args.names)))
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 
+from benchmarks.gpu import layers
 from benchmarks.gpu.workloads import TOKEN_IDS, Workload, save_example
 
 Inputs: TypeAlias = dict[str, Any]
@@ -33,11 +36,29 @@ class FirstOutput(torch.nn.Module):  # type: ignore[misc]
         return result
 
 
+class WithCache(torch.nn.Module):  # type: ignore[misc]
+    """A decoder of transformers whose cache is a flat list of keys and values."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *tensors: Any) -> Any:
+        tokens, mask, positions, *past = tensors
+        cache = importlib.import_module("transformers").DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        results = [self.model(tokens, mask, positions, cache, use_cache=True).logits]
+        for layer in cache.layers:
+            results += [layer.keys, layer.values]
+        return tuple(results)
+
+
 def build(workload: Workload) -> tuple[Any, Inputs]:
     """The same model and inputs in every process. Turns gradients off."""
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    model = _text_or_speech_model(workload.network) if len(workload.shape) < 4 else _image_model(workload.network)
+    model = _NETWORKS[workload.network]()
     inputs = _inputs(workload)
     _settle_batch_norm(model, workload)
     return FirstOutput(model).eval(), inputs
@@ -48,7 +69,8 @@ def export(workload: Workload, path: Path, *, dynamic: bool) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     model, inputs = build(workload)
-    tensors, shapes = tuple(inputs.values()), None
+    tensors = tuple(inputs.values())
+    shapes = None
     if dynamic:
         tensors = tuple(torch.cat([tensor[:1]] * 2) for tensor in tensors)  # PyTorch takes a size of 1 to be fixed
         axes = {0: "batch", 1: "length"} if workload.is_text else {0: "batch"}
@@ -63,32 +85,56 @@ def export(workload: Workload, path: Path, *, dynamic: bool) -> None:
         output_names=["output"],
         opset_version=18,
         dynamic_shapes=shapes,
+        dynamo=not any(isinstance(module, torch.nn.LSTM) for module in model.modules()),  # the other keeps it one node
         verbose=False,
     )
 
 
-def _image_model(network: str) -> Any:
-    from torchvision.models import get_model
-
-    if network == "lraspp":
-        return get_model("lraspp_mobilenet_v3_large", weights=None, weights_backbone=None)
-    return get_model(network, weights=None)
+def _transformers(name: str, **settings: Any) -> Any:
+    model_class = getattr(importlib.import_module("transformers"), name)
+    return model_class(model_class.config_class(**settings))
 
 
-def _text_or_speech_model(network: str) -> Any:
-    import transformers as hf
+def _torchvision(name: str, **options: Any) -> Any:
+    return importlib.import_module("torchvision.models").get_model(name, weights=None, **options)
 
-    if network == "bert-base":
-        return hf.BertModel(hf.BertConfig(vocab_size=28_996))
-    if network == "distilgpt2":
-        return hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=6, use_cache=False))
-    assert network == "whisper-tiny-encoder"
-    return hf.WhisperModel(hf.WhisperConfig()).encoder
+
+def _denoiser() -> Any:
+    return importlib.import_module("diffusers").UNet2DConditionModel(cross_attention_dim=768)
+
+
+def _latent_decoder() -> Any:
+    decoder = importlib.import_module("diffusers.models.autoencoders.vae").Decoder
+    return decoder(4, up_block_types=["UpDecoderBlock2D"] * 4, block_out_channels=[128, 256, 512, 512])
+
+
+def _stack(layers: int, width: int, inner: int, heads: int) -> dict[str, int]:
+    return {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner, "num_attention_heads": heads}
+
+
+_NETWORKS: dict[str, Callable[[], Any]] = {
+    **{name: partial(_torchvision, name) for name in ("resnet50", "mobilenet_v2", "densenet121", "swin_t")},
+    "lraspp": partial(_torchvision, "lraspp_mobilenet_v3_large", weights_backbone=None),
+    "bert-base": partial(_transformers, "BertModel", vocab_size=28_996),
+    "bert-large": partial(_transformers, "BertModel", **_stack(24, 1024, 4096, 16)),
+    "distilgpt2": partial(_transformers, "GPT2LMHeadModel", n_layer=6, use_cache=False),
+    "llama": partial(
+        _transformers, "LlamaForCausalLM", **_stack(8, 2048, 5632, 32), num_key_value_heads=4, use_cache=False
+    ),
+    "whisper-tiny-encoder": lambda: _transformers("WhisperModel").encoder,
+    "wav2vec2": partial(_transformers, "Wav2Vec2ForCTC"),
+    "rt-detr": partial(_transformers, "RTDetrForObjectDetection", freeze_backbone_batch_norms=False, num_labels=80),
+    "sd15-unet": _denoiser,
+    "sd15-vae-decoder": _latent_decoder,
+    "crnn": layers.Crnn,
+    "unet3d": layers.UNet3d,
+    "esrgan": layers.esrgan,
+}
 
 
 def _inputs(workload: Workload) -> Inputs:
     if not workload.is_text:
-        return {workload.input: torch.randn(workload.shape)}
+        return {name: torch.randn(shape) for name, shape in {workload.input: workload.shape, **workload.others}.items()}
     batch, length = workload.shape
     inputs = {workload.input: torch.randint(*TOKEN_IDS, workload.shape)}
     if workload.padded:

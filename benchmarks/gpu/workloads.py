@@ -9,7 +9,8 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -31,6 +32,9 @@ class Workload:
     shape: tuple[int, ...]
     input: str = "x"
     padded: bool = False
+    others: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shapes of further inputs, which hold noise."""
+    has_dynamic_export: bool = True
 
     @property
     def is_text(self) -> bool:
@@ -40,7 +44,8 @@ class Workload:
         """Another feed from the distribution of inputs.npz."""
         shape = shape or self.shape
         if not self.is_text:
-            return {self.input: rng.standard_normal(shape, np.float32)}
+            shapes = {self.input: shape, **self.others}
+            return {name: rng.standard_normal(each, np.float32) for name, each in shapes.items()}
         batch, length = shape
         feed: Feed = {self.input: rng.integers(*TOKEN_IDS, shape)}
         if self.padded:
@@ -49,6 +54,7 @@ class Workload:
         return feed
 
 
+_fixed = partial(Workload, has_dynamic_export=False)
 WORKLOADS = {
     "resnet50-b1": Workload("resnet50", (1, 3, 224, 224)),
     "resnet50-b64": Workload("resnet50", (64, 3, 224, 224)),
@@ -59,6 +65,16 @@ WORKLOADS = {
     "bert-base-b64": Workload("bert-base", (64, 128), "input_ids", padded=True),
     "distilgpt2-b16": Workload("distilgpt2", (16, 128), "input_ids"),
     "whisper-tiny-encoder-b1": Workload("whisper-tiny-encoder", (1, 80, 3000), "input_features"),
+    "sd15-unet-b2": _fixed("sd15-unet", (2, 4, 64, 64), others={"step": (2,), "text": (2, 77, 768)}),
+    "sd15-vae-decoder-b1": _fixed("sd15-vae-decoder", (1, 4, 64, 64)),
+    "swin-t-b32": _fixed("swin_t", (32, 3, 224, 224)),
+    "rt-detr-b1": _fixed("rt-detr", (1, 3, 640, 640)),
+    "wav2vec2-b4": _fixed("wav2vec2", (4, 160_000)),
+    "bert-large-b8-s512": _fixed("bert-large", (8, 512), "input_ids", padded=True),
+    "llama-prompt-s2048": _fixed("llama", (1, 2048), "input_ids"),
+    "crnn-b32": _fixed("crnn", (32, 1, 32, 320)),
+    "unet3d-b1": _fixed("unet3d", (1, 1, 96, 96, 96)),
+    "esrgan-b1": _fixed("esrgan", (1, 3, 256, 256)),
 }
 
 
