@@ -101,7 +101,6 @@ class _Writer:
         code.line(f"using F = FewRows<{self._ctype}, {', '.join(map(str, options))}>; F state; DYNAMIC_SHARED(shared);")
         self._write_fetch()
         code.line("state.begin(fetch);")
-        self._write_prefetch()
         code.line("await_previous_kernel();")
         if product.is_staged:
             self._write_staging()
@@ -175,19 +174,6 @@ class _Writer:
                 value = code.value(weights, [Index(constant=line), Index(), Index(lane=1)])
                 code.line(f"pack_fragment<{self._ctype}>(w[{line}], {value.removesuffix(f'[{LANE}]')});")
             code.substitutes = {}
-
-    def _write_prefetch(self) -> None:
-        """What does not fit the registers waits in the L2 cache, so the memory is busy while the last kernel ends."""
-        code = self._code
-        held = self._ahead * 4 * self._share.warps * self._span
-        for weights in self._product.weights:
-            stored = _stored(weights)
-            bits = dtypes.bits(stored.buffer.dtype)
-            start, size, pitch = (bits * count // 8 for count in (held, self._inner - held, fixed(stored.strides[0])))
-            if size > 0 and divides(16, size, pitch):
-                column = code.text(self._column("threadIdx.x"))
-                address = f"reinterpret_cast<const u8*>({code.pointer(stored)[0]}) + i64({column}) * {pitch} + {start}"
-                code.line(f"if (threadIdx.x < {self._width}) prefetch_to_l2({address}, {size});")
 
     def _write_staging(self) -> None:
         code = self._code

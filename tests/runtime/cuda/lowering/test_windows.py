@@ -42,7 +42,9 @@ def test_the_library_agrees(name, gpu, monkeypatch):
     assert_close(Session(model, device=gpu, precision="fp16").run(None, feed), run_onnxruntime(model, feed), "fp16")
 
 
+@pytest.mark.parametrize("gpu", ["emulated"], indirect=True)
 def test_an_infinity_stays_in_its_group_at_the_default_precision(gpu):
+    """Of our own kernels. On a GPU the tuner may choose cuDNN, which makes no such promise."""
     model, feed = build(CONVOLUTIONS["groups of four"].replace("float", "float16").replace("N,", "1,"))
     feed["x"][0, 0] = np.inf
     (y,) = Session(model, device=gpu).run(None, feed)
