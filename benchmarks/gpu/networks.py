@@ -36,6 +36,18 @@ class FirstOutput(torch.nn.Module):  # type: ignore[misc]
         return result
 
 
+class Embedder(torch.nn.Module):  # type: ignore[misc]
+    """The mean of BERT's states over the tokens that are no padding."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self.encoder = _transformers("BertModel", **settings)
+
+    def forward(self, tokens: Any, mask: Any) -> Any:
+        weights = mask.unsqueeze(2)
+        return (self.encoder(tokens, mask).last_hidden_state * weights).sum(1) / weights.sum(1)
+
+
 class WithCache(torch.nn.Module):  # type: ignore[misc]
     """A decoder of transformers whose cache is a flat list of keys and values."""
 
@@ -115,7 +127,10 @@ def _stack(layers: int, width: int, inner: int, heads: int) -> dict[str, int]:
 _NETWORKS: dict[str, Callable[[], Any]] = {
     **{name: partial(_torchvision, name) for name in ("resnet50", "mobilenet_v2", "densenet121", "swin_t")},
     "lraspp": partial(_torchvision, "lraspp_mobilenet_v3_large", weights_backbone=None),
+    "lraspp-2": partial(_torchvision, "lraspp_mobilenet_v3_large", weights_backbone=None, num_classes=2),
     "bert-base": partial(_transformers, "BertModel", vocab_size=28_996),
+    "bert-embedder": partial(Embedder, vocab_size=28_996),
+    "minilm-embedder": partial(Embedder, **_stack(6, 384, 1536, 12)),
     "bert-large": partial(_transformers, "BertModel", **_stack(24, 1024, 4096, 16)),
     "distilgpt2": partial(_transformers, "GPT2LMHeadModel", n_layer=6, use_cache=False),
     "llama": partial(
