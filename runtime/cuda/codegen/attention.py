@@ -12,7 +12,7 @@ from onnx_opt.runtime.cuda.codegen.emitter import Emitter
 from onnx_opt.runtime.cuda.codegen.products import launch_bounds
 from onnx_opt.runtime.cuda.codegen.scalars import storage_type
 from onnx_opt.runtime.cuda.codegen.source import BLOCK, LANE, Index, combine
-from onnx_opt.runtime.cuda.ir.expressions import Buffer, Expr, Load
+from onnx_opt.runtime.cuda.ir.expressions import Apply, Buffer, Expr, Load, Scalar
 from onnx_opt.runtime.cuda.ir.launches import Kernel
 from onnx_opt.runtime.cuda.ir.sizes import ceil_div, fixed, opaque
 from onnx_opt.runtime.cuda.ir.target import Target
@@ -49,14 +49,16 @@ class Split:
 
     warps: int
     keys: int = 64
-    """How many a block takes in one turn. Warpgroups need 64."""
+    """How many a block takes in one turn. Warpgroups need a multiple of 64."""
     split_k: int = 1
     """How many blocks of a cluster share the keys."""
+    stages: int = 2
+    """With three, a turn has one barrier and not two."""
 
     def shared_bytes(self, heads: Heads) -> int:
         key_panels = _panels(heads.k)
         value_panels = _panels(heads.v)
-        tiles = QUERIES_OF_A_WARP * self.warps * key_panels + 2 * self.keys * (key_panels + value_panels)
+        tiles = QUERIES_OF_A_WARP * self.warps * key_panels + self.stages * self.keys * (key_panels + value_panels)
         partial_results = 32 * self.warps * 16 * (8 * value_panels + 1) if self.split_k > 1 else 0
         return max(_ROW_BYTES * tiles, partial_results)
 
@@ -101,8 +103,10 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
     arguments += [rows(heads.k, shared_head, filled), rows(heads.v, shared_head, filled)]
     arguments += [code.text(combine([block], [QUERIES_OF_A_WARP * split.warps])), reach]
     causal = str(heads.past is not None).lower()
-    options = f"{ctype}, {head}, {value_head}, {split.warps}, {split.keys}, {split.split_k}, {causal}"
-    code.line(f"DYNAMIC_SHARED(shared); Attention<{options}>().run({', '.join(arguments)}, shared, score, write);")
+    options = f"{ctype}, {head}, {value_head}, {split.warps}, {split.keys}, {split.stages}, {split.split_k}, {causal}"
+    factor = _only_factor(heads.score)
+    attention = f"Attention<{options}, {str(bool(factor)).lower()}>{{{code.scalar(factor or 1, FLOAT32)}}}"
+    code.line(f"DYNAMIC_SHARED(shared); {attention}.run({', '.join(arguments)}, shared, score, write);")
     threads = 32 * split.warps
     shared = split.shared_bytes(heads)
     result = code.finish(
@@ -110,7 +114,7 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
         dims.volume(grid),
         threads,
         header="attention.cuh",
-        attributes=launch_bounds(target, threads, 96 + 32 * _panels(heads.v), shared, split.split_k),
+        attributes=launch_bounds(target, threads, _registers(heads, split), shared, split.split_k),
         shared_bytes=shared,
     )
     return replace(result, split_k=split.split_k, flops=heads.flops, arithmetic="16-bit")
@@ -124,6 +128,20 @@ def write_score(code: Emitter, heads: Heads, place: Callable[[], list[Index]]) -
         key = Index.of("pair", 2)._replace(lane=1)
         exists = code.define("bool", f"whole || {code.within(key, heads.k.shape[2])}")
         code.statement(f"products[{LANE}] = {code.value(heads.score, [*place(), key], exists)};")
+
+
+def _only_factor(score: Expr) -> float | None:
+    """The positive number that the products are multiplied by, if that is all."""
+    if not isinstance(score, Apply) or score.function != "multiply":
+        return None
+    products, factor = score.operands
+    if not isinstance(products, Load) or not isinstance(factor, Scalar) or isinstance(factor.value, Sym):
+        return None
+    return factor.value if factor.value > 0 else None
+
+
+def _registers(heads: Heads, split: Split) -> int:
+    return 64 + max(split.keys, 64) // 2 + 32 * _panels(heads.v)
 
 
 def _panels(view: Load) -> int:

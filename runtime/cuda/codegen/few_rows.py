@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from onnx_opt.rewriter.ir import dtypes
-from onnx_opt.rewriter.ir.dtypes import DType
+from onnx_opt.rewriter.ir.dtypes import FLOAT16, DType
 from onnx_opt.runtime.cuda.codegen.emitter import Emitter, Indices, Team, both
 from onnx_opt.runtime.cuda.codegen.products import launch_bounds
 from onnx_opt.runtime.cuda.codegen.scalars import register_type, storage_type
 from onnx_opt.runtime.cuda.codegen.source import BLOCK, LANE, Index, combine
-from onnx_opt.runtime.cuda.ir.expressions import Buffer, Expr, Load
+from onnx_opt.runtime.cuda.ir.expressions import NIBBLES, Apply, Buffer, Expr, Load, Scalar
 from onnx_opt.runtime.cuda.ir.launches import Kernel
 from onnx_opt.runtime.cuda.ir.sizes import ceil_div, divides, fixed
 from onnx_opt.runtime.cuda.ir.target import Target
@@ -74,6 +74,21 @@ def _factors(weights: Expr) -> dict[str, Load]:
     return {name: view for name, view in named if isinstance(view, Load)}
 
 
+def _is_in_whole_nibbles(weights: Expr) -> bool:
+    """Whether its codes have four bits, and so has its zero point, which float16 then subtracts exactly."""
+    if _stored(weights).buffer.dtype not in NIBBLES:
+        return False
+    zero = weights.children()[2]
+    return zero.dtype in NIBBLES or (isinstance(zero, Scalar) and zero.value in range(-8, 16))
+
+
+def _views_in(expr: Expr) -> list[Load]:
+    """Those that are read at the expression's own index."""
+    if isinstance(expr, Apply):
+        return [*dict.fromkeys(view for operand in dict.fromkeys(expr.operands) for view in _views_in(operand))]
+    return [expr] if isinstance(expr, Load) and not expr.pending else []
+
+
 class _Writer:
     def __init__(self, product: FewRows, share: Share) -> None:
         self._product = product
@@ -90,7 +105,10 @@ class _Writer:
         self._ahead = max(1, min(self._turns, share.held_words // self._words))
         self._width = 8 * share.lines // len(product.weights)
         """The block's columns."""
+        self._has_one_result = self._rows * self._width <= 32 * share.warps
+        """For each thread, at most."""
         self._ctype = storage_type(product.dtype)
+        self._interleaves = product.dtype == FLOAT16 and all(map(_is_in_whole_nibbles, product.weights))
         self._partial_bytes = 4 * share.warps * self._rows * 8 * share.lines
 
     def write(self, epilogue: Expr, out: Load, target: Target) -> Kernel:
@@ -101,9 +119,10 @@ class _Writer:
         code.line(f"using F = FewRows<{self._ctype}, {', '.join(map(str, options))}>; F state; DYNAMIC_SHARED(shared);")
         self._write_fetch()
         code.line("state.begin(fetch);")
-        code.line("await_previous_kernel();")
         if product.is_staged:
-            self._write_staging()
+            self._write_staging(epilogue, out)
+        else:
+            self._write_wait(epilogue, out)
         self._write_inputs()
         self._write_unpack()
         code.line("state.multiply(fetch, unpack, inputs);")
@@ -166,16 +185,36 @@ class _Writer:
                     code.line(f"LANES(4) w[{line}][{LANE}] = held[{line}].words[{LANE}];")
                     continue
                 stored = _stored(weights)
+                point = [Index(constant=line), Index(), Index(lane=1)]
+                code.substitutes = {view.buffer: f"held[{line}].{name}" for name, view in _factors(weights).items()}
+                if self._interleaves:
+                    factors = ", ".join(code.value(factor, point) for factor in weights.children()[1:])
+                    is_signed = str(stored.buffer.dtype == NIBBLES[0]).lower()
+                    code.line(f"unpack_nibbles<{is_signed}>(w[{line}], held[{line}], {factors});")
+                    continue
                 codes = code.name()
                 reading = f"read_codes<{_bytes(weights, self._span)}, {storage_type(stored.buffer.dtype)}>"
                 code.line(f"{register_type(stored.dtype)} {codes}[{self._span}]; {reading}({codes}, held[{line}]);")
-                code.substitutes = {view.buffer: f"held[{line}].{name}" for name, view in _factors(weights).items()}
                 code.substitutes[stored.buffer] = f"{codes}[{LANE}]"
-                value = code.value(weights, [Index(constant=line), Index(), Index(lane=1)])
+                value = code.value(weights, point)
                 code.line(f"pack_fragment<{self._ctype}>(w[{line}], {value.removesuffix(f'[{LANE}]')});")
             code.substitutes = {}
 
-    def _write_staging(self) -> None:
+    def _write_wait(self, epilogue: Expr, out: Load) -> None:
+        """What a thread's result needs besides its sums is read at once, so that the kernel does not end in a wait."""
+        code = self._code
+        code.line("await_previous_kernel();")
+        code.width = 1
+        if self._has_one_result:
+            point = self._own_result(out)
+            for view in _views_in(epilogue):
+                code.value(view, point)
+
+    def _own_result(self, out: Load) -> list[Index]:
+        row = self._code.define("idx", f"op::minimum<idx>(threadIdx.x / {self._width}, {self._rows - 1})")
+        return [*self._code.split(row, out.shape[:-1]), self._column(f"threadIdx.x % {self._width}")]
+
+    def _write_staging(self, epilogue: Expr, out: Load) -> None:
         code = self._code
         threads = 32 * self._share.warps
         size = threads >> (self._rows - 1).bit_length()
@@ -184,6 +223,11 @@ class _Writer:
         code.width = 1
         code.line(f"auto* staged = reinterpret_cast<{self._ctype}*>(shared + {self._partial_bytes});")
 
+        def read_weights(cell: Indices, guard: str) -> None:
+            for view in _views_in(self._product.a):
+                if view.buffer.contents:
+                    code.value(view, [Index.of(row), *cell])
+
         def stage(cell: Indices, guard: str) -> None:
             point = [Index.of(row), *cell]
             values = code.variable("float", code.value(self._product.a, point), per_lane=True)
@@ -191,6 +235,8 @@ class _Writer:
             active = both(f"threadIdx.x < {size * self._rows}", guard)
             code.line(f"if ({active}) store(staged, {place}, {values.removesuffix(f'[{LANE}]')});")
 
+        code.share_out([self._inner], 8, read_weights)
+        self._write_wait(epilogue, out)
         code.share_out([self._inner], 8, stage)
         code.line("__syncthreads();")
 
@@ -204,6 +250,8 @@ class _Writer:
                 point = [Index.of("row"), Index.of("piece", self._span)._replace(lane=1)]
                 source, inside = code.address(self._product.a, point, inside)
             code.line(f"load_fragment(words, {source}, {inside});")
+            if self._interleaves:
+                code.line("interleave(words);")
 
     def _write_epilogue(self, epilogue: Expr, out: Load) -> None:
         code = self._code
@@ -213,4 +261,5 @@ class _Writer:
             column = code.define("idx", f"{BLOCK} * {self._width} + own_column")
             code.line(f"if ({column} >= {self._columns}) return;")
             point = [*code.split("row", out.shape[:-1]), Index.of(column)]
+            point = self._own_result(out) if self._has_one_result else point
             code.store(out, point, code.value(epilogue, point))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from onnx_opt.runtime.cuda.ir.expressions import Apply, Buffer, Expr, Gather, Iota, Load, Reduce, Scalar
-from onnx_opt.runtime.cuda.ir.launches import Kernel, Pointer
+from onnx_opt.runtime.cuda.ir.launches import Argument, Kernel, Pointer, TensorMap
 
 
 class KernelMemo:
@@ -25,9 +25,14 @@ class KernelMemo:
 
 
 def _on_buffers(kernel: Kernel, ours: Mapping[Buffer, Buffer]) -> Kernel:
+    def moved(argument: Argument) -> Argument:
+        if isinstance(argument, Pointer | TensorMap):
+            return argument._replace(buffer=ours[argument.buffer])
+        return argument
+
     return dataclasses.replace(
         kernel,
-        arguments=tuple(Pointer(ours[a.buffer], a.offset) if isinstance(a, Pointer) else a for a in kernel.arguments),
+        arguments=tuple(map(moved, kernel.arguments)),
         reads=tuple(ours[buffer] for buffer in kernel.reads),
         writes=tuple(ours[buffer] for buffer in kernel.writes),
         traffic=tuple((count, ours[buffer]) for count, buffer in kernel.traffic),

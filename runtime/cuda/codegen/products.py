@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from onnx_opt.rewriter.ir import dims, dtypes
@@ -33,6 +34,17 @@ _CACHED_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True)
+class Halo:
+    """A convolution whose windows move one pixel at a time, so that neighbours share most of what they read."""
+
+    image: Load
+    """With channels last."""
+    kernel: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+
+
+@dataclass(frozen=True)
 class Operands:
     """sums[batch, row, column] = a[batch, *row, *inner] . b[batch, column, inner]"""
 
@@ -50,6 +62,11 @@ class Operands:
     tf32: bool = False
     merged: int = 1
     """How many groups of a convolution each batch holds, with zeros between their weights."""
+    halo: Halo | None = None
+
+    @property
+    def flops(self) -> Dim:
+        return 2 * self.rows * (self.b.size // self.merged)
 
     @property
     def rows(self) -> Dim:
@@ -94,8 +111,7 @@ def kernel(
         operands = replace(operands, b=b.moved((*b.shape[:2], depth), (0, depth, 1), b.offset))
     result = _Writer(operands, tiling, target, fast_math).write(sums, epilogue, out)
     arithmetic = "split float32" if tiling.splits_floats else arithmetic_of(operands.a_type, tf32=operands.tf32)
-    flops = 2 * operands.rows * (b.size // operands.merged)
-    return replace(result, split_k=tiling.split_k, flops=flops, arithmetic=arithmetic)
+    return replace(result, split_k=tiling.split_k, flops=operands.flops, arithmetic=arithmetic)
 
 
 def launch_bounds(target: Target, threads: int, registers: int, shared_bytes: int, split_k: int) -> str:
@@ -103,6 +119,58 @@ def launch_bounds(target: Target, threads: int, registers: int, shared_bytes: in
     resident = max(1, target.resident_blocks(threads, registers, shared_bytes))
     cluster = f" __cluster_dims__(1, {split_k}, 1)" if split_k > 1 else ""
     return f"__launch_bounds__({threads}, {resident}){cluster}"
+
+
+def clamped(code: Emitter, start: str, offset: str, size: Dim, tile: int) -> tuple[str, str]:
+    """A row or column that exists, and whether it is the one asked for."""
+    wanted = code.define("idx", f"{start} + {offset}")
+    if divides(tile, size):
+        return wanted, ""
+    count = code.integer(size)
+    return code.define("idx", f"op::minimum<idx>({wanted}, {count} - 1)"), f"{wanted} < {count}"
+
+
+def inner_point(code: Emitter, shape: Shape) -> tuple[list[Index], str]:
+    """The chunk that a thread copies of the stage `tile`, and whether it exists. The lanes are its elements."""
+    chunks = dims.volume(shape) // code.width
+    chunk = code.define("idx", "tile * 8 + threadIdx.x % 8")
+    point = code.split(chunk, (*shape[:-1], shape[-1] // code.width))
+    point[-1] = combine(point[-1:], [code.width])._replace(lane=1)
+    return point, "" if divides(8, chunks) else code.define("bool", f"{chunk} < {code.integer(chunks)}")
+
+
+@dataclass(frozen=True)
+class Owned:
+    """A thread's sums: in each of two rows, eight neighbours in each group of columns."""
+
+    array: str
+    rows: Sequence[tuple[str, str]]
+    """As `clamped` gives them."""
+    left: str
+    width: int
+    """These two are the tile's first column, and its columns."""
+    groups: range
+    group_of_filters: tuple[Index, Dim] | None = None
+    """In a grouped convolution, the tile's group and how many columns each has."""
+
+
+def write_results(code: Emitter, owned: Owned, sums: Buffer, epilogue: Expr, out: Load) -> None:
+    code.width = _OWNED_COLUMNS
+    batch, columns = owned.group_of_filters or (Index(), out.shape[-1])
+    rows = [(code.split(row, out.shape[:-1]), exists) for row, exists in owned.rows]
+    results = []
+    for group in owned.groups:
+        piece = code.define("idx", f"{owned.left} / 8 + {4 * group} + threadIdx.x % 4")
+        column = Index.of(piece, _OWNED_COLUMNS)._replace(lane=1)
+        inside = "" if divides(owned.width, columns) else code.within(column, columns)
+        column = combine([batch, column], [columns, 1])
+        for half, (row_point, exists) in enumerate(rows):
+            element = f"{owned.array}[{16 * group + 2 * half} + {LANE} / 2 * 4 + {LANE} % 2]"
+            code.substitutes = {sums: code.define(register_type(sums.dtype), element)}
+            point = [*row_point, column]
+            results.append((point, code.value(epilogue, point, inside), both(exists, inside)))
+    for point, value, guard in results:  # stores come last, so that no load has to wait for one
+        code.store(out, point, value, guard)
 
 
 class _Writer:
@@ -200,15 +268,6 @@ class _Writer:
         lags = stages >= _LAGGING_STAGES and self._operands.uses_warpgroups(self._target)
         return stages, int(lags), max(stages * stage, least)
 
-    def _clamped(self, start: str, offset: str, size: Dim, tile: int) -> tuple[str, str]:
-        """A row or column that exists, and whether it is the one asked for."""
-        code = self._code
-        wanted = code.define("idx", f"{start} + {offset}")
-        if divides(tile, size):
-            return wanted, ""
-        count = code.integer(size)
-        return code.define("idx", f"op::minimum<idx>({wanted}, {count} - 1)"), f"{wanted} < {count}"
-
     def _write_copies(self) -> None:
         code = self._code
         operands = self._operands
@@ -216,16 +275,16 @@ class _Writer:
         row_shape = operands.a.shape[1 : 1 + operands.row_rank]
         inner_shape = operands.a.shape[1 + operands.row_rank :]
         places = [
-            self._clamped(self._top, f"P::copied_row({turn})", operands.rows, tiling.rows)
+            clamped(code, self._top, f"P::copied_row({turn})", operands.rows, tiling.rows)
             for turn in range(tiling.rows * 8 // self._threads)
         ]
         rows = [code.split(row, row_shape) for row, _ in places]
         columns = [
-            self._clamped(self._left, f"P::copied_column({turn})", self._columns, tiling.columns)
+            clamped(code, self._left, f"P::copied_column({turn})", self._columns, tiling.columns)
             for turn in range(tiling.columns * 8 // self._threads)
         ]
         with code.block("const auto copy_a = [&](int tile, u8* stage) {", "};"):
-            inner, inside = self._inner_point(inner_shape)
+            inner, inside = inner_point(code, inner_shape)
             for turn, row in enumerate(rows):
                 source, guard = code.address(
                     operands.raw or operands.a, [self._batch, *row, *inner], both(inside, places[turn][1])
@@ -235,14 +294,14 @@ class _Writer:
             if operands.packed:
                 self._write_unpacking(operands.packed, columns)
             else:
-                inner, inside = self._inner_point((self._inner,))
+                inner, inside = inner_point(code, (self._inner,))
                 small = typical(operands.b.size) * operands.a_type.itemsize <= _CACHED_BYTES
                 for turn, (column, exists) in enumerate(columns):
                     point = [self._batch, Index.of(column), *inner]
                     self._copy(turn, *code.address(operands.b, point, both(inside, exists)), cached=small)
         with code.block("const auto prepare_a = [&](int tile, u8* stage) {", "};"):
             if operands.raw:
-                inner, inside = self._inner_point(inner_shape)
+                inner, inside = inner_point(code, inner_shape)
                 for turn, row in enumerate(rows):
                     self._write_prologue(operands.raw, turn, [self._batch, *row, *inner], inside)
 
@@ -250,17 +309,9 @@ class _Writer:
         function = "copy_async_cached" if cached else "copy_async"
         self._code.line(f"{function}(shared_address(stage) + P::copied_offset({turn}), {source}, {guard});")
 
-    def _inner_point(self, shape: Shape) -> tuple[list[Index], str]:
-        code = self._code
-        chunks = self._inner // self._chunk
-        chunk = code.define("idx", "tile * 8 + threadIdx.x % 8")
-        point = code.split(chunk, (*shape[:-1], shape[-1] // self._chunk))
-        point[-1] = combine(point[-1:], [self._chunk])._replace(lane=1)
-        return point, "" if divides(8, chunks) else code.define("bool", f"{chunk} < {code.integer(chunks)}")
-
     def _write_unpacking(self, packed: Expr, columns: list[tuple[str, str]]) -> None:
         code = self._code
-        inner, inside = self._inner_point(packed.shape[2:])
+        inner, inside = inner_point(code, packed.shape[2:])
         values = [code.value(packed, [self._batch, Index.of(column), *inner], inside) for column, _ in columns]
         for turn, value in enumerate(values):
             row = code.variable("float", f"{inside or 'true'} ? {value} : 0.f", per_lane=True).removesuffix(f"[{LANE}]")
@@ -282,26 +333,15 @@ class _Writer:
         code = self._code
         operands = self._operands
         tiling = self._tiling
-        code.width = _OWNED_COLUMNS
         rows = []
-        results = []
         for half in range(2):
-            row, exists = self._clamped(self._top, f"P::owned_row({half})", operands.rows, tiling.rows)
+            row, exists = clamped(code, self._top, f"P::owned_row({half})", operands.rows, tiling.rows)
             if not operands.grouped and self._batches != 1:
                 row = code.define("idx", code.text(combine([self._batch, Index.of(row)], [operands.rows, 1])))
-            rows.append((code.split(row, out.shape[:-1]), exists))
-        for group in range(tiling.columns // COLUMN_GROUP):
-            piece = code.define("idx", f"{self._left} / 8 + {4 * group} + threadIdx.x % 4")
-            column = Index.of(piece, _OWNED_COLUMNS)._replace(lane=1)
-            inside = "" if divides(tiling.columns, self._columns) else code.within(column, self._columns)
-            column = combine([self._batch, column], [self._columns if operands.grouped else 0, 1])
-            for half, (row_point, exists) in enumerate(rows):
-                element = f"sums[{16 * group + 2 * half} + {LANE} / 2 * 4 + {LANE} % 2]"
-                code.substitutes = {sums: code.define(register_type(sums.dtype), element)}
-                point = [*row_point, column]
-                results.append((point, code.value(epilogue, point, inside), both(exists, inside)))
-        for point, value, guard in results:  # stores come last, so that no load has to wait for one
-            code.store(out, point, value, guard)
+            rows.append((row, exists))
+        groups = range(tiling.columns // COLUMN_GROUP)
+        filters = (self._batch, self._columns) if operands.grouped else None
+        write_results(code, Owned("sums", rows, self._left, tiling.columns, groups, filters), sums, epilogue, out)
 
     def _warpgroup_mma(self, types: list[str]) -> str:
         if self._tiling.splits_floats and self._target.has_warpgroups:

@@ -20,13 +20,16 @@ from onnx_opt.runtime.cuda.codegen.scalars import register_dtype, storage_type
 from onnx_opt.runtime.cuda.ir.expressions import NIBBLES, Buffer, Load
 from onnx_opt.runtime.cuda.ir.launches import (
     LARGEST_32_BIT_INDEX,
+    TENSOR_MAP_RANK,
     Argument,
     FaultFlag,
     Kernel,
     Pointer,
+    TensorMap,
+    byte_offset,
     touched_elements,
 )
-from onnx_opt.runtime.cuda.ir.sizes import Point, degrees, is_real, known_step, typical
+from onnx_opt.runtime.cuda.ir.sizes import Point, degrees, fixed, is_real, known_step, typical
 
 LANE = "lane"
 """A thread handles a few neighbouring elements. A value whose text holds this word differs among them."""
@@ -233,6 +236,17 @@ class Source:
         skipped = view.offset % 2 if buffer.dtype in NIBBLES else 0
         start = Pointer(buffer, (view.offset - skipped) * dtypes.bits(buffer.dtype) // 8)
         return self._parameter((start, written), ctype, start), skipped
+
+    def tensor_map(self, view: Load, box: Sequence[int], row_bytes: int) -> str:
+        """An argument for copying boxes of a view whose sizes are known. `box` has all axes but the last."""
+        itemsize = view.buffer.dtype.itemsize
+        spare = [1] * (TENSOR_MAP_RANK - len(view.shape))
+        sizes = (fixed(view.shape[-1]) * itemsize, *map(fixed, view.shape[-2::-1]), *spare)
+        steps = (fixed(stride) * itemsize for stride in view.strides[-2::-1])
+        strides = tuple(step or row_bytes for step in (*steps, *[0] * len(spare)))
+        described = TensorMap(view.buffer, byte_offset(view), sizes, strides, (row_bytes, *box[::-1], *spare))
+        self._reads[view.buffer] = max(self._reads.get(view.buffer, 0), touched_elements(view), key=typical)
+        return self._parameter(described, "const __grid_constant__ TensorMap", described)
 
     def fault_flag(self) -> str:
         return self._parameter(FaultFlag, "int*", FaultFlag())

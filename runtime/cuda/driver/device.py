@@ -10,7 +10,7 @@ from onnx_opt.rewriter.errors import UnsupportedError
 from onnx_opt.rewriter.ir.dtypes import Array, DType
 from onnx_opt.rewriter.ops.registry import XP, Value
 from onnx_opt.runtime.cuda.ir.expressions import DEVICE_TYPES, FLOAT8S, Buffer
-from onnx_opt.runtime.cuda.ir.launches import Kernel, LibraryCall, LibraryLaunch
+from onnx_opt.runtime.cuda.ir.launches import Kernel, LibraryCall, LibraryLaunch, TensorMap
 from onnx_opt.runtime.cuda.ir.program import Turn
 from onnx_opt.runtime.cuda.ir.target import Target
 
@@ -89,8 +89,11 @@ class Device(Protocol):
     def resident_blocks(self, kernel: Kernel) -> int:
         """How many blocks of a loaded kernel the whole GPU holds at once."""
 
+    def tensor_map(self, described: TensorMap, address: int) -> bytes:
+        """The argument for a tensor that starts there."""
+
     def kernel_action(self, kernel: Kernel, grid: int, arguments: bytes) -> Action:
-        """Each argument takes eight bytes."""
+        """The arguments lie at the kernel's `argument_offsets`."""
 
     def library_action(self, launch: LibraryLaunch, locate: Locate, workspace: int) -> Action: ...
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,7 +24,7 @@ from onnx_opt.runtime.cuda.driver.cudnn import Cudnn, installed_version
 from onnx_opt.runtime.cuda.driver.device import ARRAY_TYPES, Action, Locate, Memory
 from onnx_opt.runtime.cuda.driver.loading import load_library
 from onnx_opt.runtime.cuda.driver.staging import Staging, copied, copy_in_parts, pinned, result_array
-from onnx_opt.runtime.cuda.ir.launches import Kernel, LibraryCall, LibraryLaunch, MatmulCall
+from onnx_opt.runtime.cuda.ir.launches import TENSOR_MAP_BYTES, Kernel, LibraryCall, LibraryLaunch, MatmulCall, TensorMap
 from onnx_opt.runtime.cuda.ir.program import STREAMS, Turn
 from onnx_opt.runtime.cuda.ir.target import OLDEST_CAPABILITY, Target
 
@@ -235,9 +236,26 @@ class Gpu:
         each = call(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, kernel.threads, kernel.shared_bytes)
         return int(each) * self.target.multiprocessors
 
+    def tensor_map(self, described: TensorMap, address: int) -> bytes:
+        encoded = call(
+            driver.cuTensorMapEncodeTiled,
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            len(described.sizes),
+            address,
+            [*map(driver.cuuint64_t, described.sizes)],
+            [*map(driver.cuuint64_t, described.strides)],
+            [*map(driver.cuuint32_t, described.box)],
+            [driver.cuuint32_t(1)] * len(described.box),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{described.box[0]}B"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
+
     def kernel_action(self, kernel: Kernel, grid: int, arguments: bytes) -> Action:
         slots = np.frombuffer(arguments, np.uint64)
-        pointers = slots.ctypes.data + 8 * np.arange(slots.size, dtype=np.uint64)
+        pointers = slots.ctypes.data + np.array(kernel.argument_offsets, np.uint64)
         address = pointers.ctypes.data
         function = _functions[self._index, kernel.source]
         config = driver.CUlaunchConfig()

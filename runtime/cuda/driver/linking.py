@@ -14,7 +14,7 @@ from onnx_opt.rewriter.ir.dims import Sym
 from onnx_opt.rewriter.ir.dtypes import INT64, Array
 from onnx_opt.runtime.cuda.driver.device import Action, Device, Memory
 from onnx_opt.runtime.cuda.ir.expressions import Buffer
-from onnx_opt.runtime.cuda.ir.launches import Argument, Kernel, Launch, LibraryLaunch, Pointer
+from onnx_opt.runtime.cuda.ir.launches import Argument, Kernel, Launch, LibraryLaunch, Pointer, TensorMap
 from onnx_opt.runtime.cuda.ir.sizes import is_real
 
 _PACKED_AT_ONCE = 32
@@ -96,6 +96,8 @@ class Linker:
     def _slot(self, argument: Argument) -> bytes:
         if isinstance(argument, np.generic):
             return argument.tobytes().ljust(8, b"\0")
+        if isinstance(argument, TensorMap):
+            return self._device.tensor_map(argument, self._locate(argument.buffer) + argument.offset)
         if isinstance(argument, Pointer):
             address = self._locate(argument.buffer) + argument.offset
         elif isinstance(argument, Sym):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -19,6 +20,9 @@ from onnx_opt.runtime.cuda.ir.target import Arithmetic
 Activation = Literal["", "relu", "gelu"]
 LARGEST_32_BIT_INDEX = 2**31 - 2**24
 """It leaves room for the threads of a grid to step past the end."""
+TENSOR_MAP_BYTES = 128
+TENSOR_MAP_RANK = 5
+_SLOT_BYTES = 8
 _NARROW_INDICES = "#define INDEX_BITS 32\n"
 _WIDE_INDICES = "#define INDEX_BITS 64\n"
 
@@ -29,11 +33,23 @@ class Pointer(NamedTuple):
     """In bytes."""
 
 
+class TensorMap(NamedTuple):
+    """Tells Hopper's copy engine how a tensor of bytes lies in memory. It has five axes, the fastest first."""
+
+    buffer: Buffer
+    offset: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    """Of all axes but the first."""
+    box: tuple[int, ...]
+    """What one copy takes. Its rows, of 64 or 128 bytes, are swizzled."""
+
+
 class FaultFlag:
     """Stands for the address at which kernels report an index out of range."""
 
 
-Argument: TypeAlias = Pointer | np.generic | FaultFlag | Sym
+Argument: TypeAlias = Pointer | TensorMap | np.generic | FaultFlag | Sym
 """A symbolic size is passed as the address of its cell in the program's table, on the device."""
 
 
@@ -60,6 +76,12 @@ class Kernel:
     @functools.cached_property
     def source(self) -> str:
         return (_WIDE_INDICES if self.extents is None else _NARROW_INDICES) + self.body
+
+    @property
+    def argument_offsets(self) -> list[int]:
+        """Where each lies in the bytes that are passed to the device."""
+        sizes = (TENSOR_MAP_BYTES if isinstance(each, TensorMap) else _SLOT_BYTES for each in self.arguments)
+        return [*itertools.accumulate(sizes, initial=0)][:-1]
 
     def fitted_to(self, point: Point) -> Kernel:
         """With 64-bit indices, if these sizes need them."""

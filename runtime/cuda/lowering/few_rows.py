@@ -12,7 +12,7 @@ from onnx_opt.runtime.cuda.codegen.few_rows import MOST_ROWS, MOST_STAGED_ROWS, 
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import HALVES, Expr, Load, pending_views
 from onnx_opt.runtime.cuda.ir.sizes import fixed
-from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
+from onnx_opt.runtime.cuda.ir.weights import is_weight
 from onnx_opt.runtime.cuda.lowering import operands, operations, quantized
 from onnx_opt.runtime.cuda.lowering.builder import Builder
 from onnx_opt.runtime.cuda.lowering.pending import Pending
@@ -49,8 +49,7 @@ def product(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Load | None:
         return None
     if not weights:
         assert isinstance(b, Load)
-        stored = repacked(b, "rows", operand, (1, operands.pitch_of(columns, operand), inner), lambda values: values)
-        weights = movement.narrow(stored, 1, 0, columns)
+        weights = movement.narrow(operands.weight_rows(b, operand, inner), 1, 0, columns)
     weights = movement.remap(weights, weights.shape[1:], movement.identity(len(weights.shape))[1:])
     shape = (dims.volume(a.shape[:-1]), inner)
     source = movement.resolved(a)

@@ -13,7 +13,7 @@ from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import FLOAT8S, HALVES, Apply, Expr, Load, Reduce, Scalar, cast, walk
 from onnx_opt.runtime.cuda.ir.launches import Activation, MatmulCall
 from onnx_opt.runtime.cuda.ir.sizes import round_up, typical
-from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
+from onnx_opt.runtime.cuda.ir.weights import is_weight
 from onnx_opt.runtime.cuda.lowering import few_rows, operations, quantized
 from onnx_opt.runtime.cuda.lowering.builder import Builder
 from onnx_opt.runtime.cuda.lowering.operands import (
@@ -24,6 +24,7 @@ from onnx_opt.runtime.cuda.lowering.operands import (
     pitch_of,
     stacked,
     uses_tf32,
+    weight_rows,
 )
 from onnx_opt.runtime.cuda.lowering.pending import Pending
 from onnx_opt.runtime.cuda.lowering.sizes import shown
@@ -163,7 +164,7 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | No
     else:
         a = _for_library(builder, a, a_type)
     if isinstance(b, Load) and is_weight(b):
-        padded = repacked(b, "rows", b_type, (batches, pitch, inner), lambda values: values)
+        padded = weight_rows(b, b_type, inner)
     elif packed:
         padded = builder.allocate(b, b_type)
     else:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
-from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES
+from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES, COLUMN_GROUP
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import HALVES, Expr, Load
 from onnx_opt.runtime.cuda.ir.sizes import divides, fixed, round_up
-from onnx_opt.runtime.cuda.ir.weights import is_weight
+from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
 from onnx_opt.runtime.cuda.lowering import operations
 from onnx_opt.runtime.cuda.lowering.builder import Builder
 
@@ -59,6 +59,13 @@ def pitch_of(columns: Dim, dtype: DType) -> Dim:
     """Rows of an awkward length are padded, so that libraries can use their fastest kernels."""
     awkward = dtype in HALVES and not isinstance(columns, Sym) and columns > _PADDED_FROM
     return round_up(columns, chunk_of(dtype)) if awkward else columns
+
+
+def weight_rows(weight: Load, dtype: DType, inner: Dim) -> Load:
+    """[batch, N, K] with rows of `inner` elements. Zeros follow, for kernels that take more than its N rows."""
+    batches, columns, _ = weight.shape
+    rows = round_up(columns, COLUMN_GROUP) if batches == 1 else pitch_of(columns, dtype)
+    return repacked(weight, "rows", dtype, (batches, rows, inner), lambda values: values)
 
 
 def stacked(builder: Builder, expr: Expr, shape: Shape) -> Expr:

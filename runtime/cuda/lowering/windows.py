@@ -13,7 +13,7 @@ from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dims import Dim, Shape
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array, DType
 from onnx_opt.rewriter.ops.nn.windows import Windows
-from onnx_opt.runtime.cuda.codegen.products import COLUMN_GROUP, Operands
+from onnx_opt.runtime.cuda.codegen.products import COLUMN_GROUP, Halo, Operands
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import HALVES, Apply, Expr, Gather, Load, Reduce, Scalar
 from onnx_opt.runtime.cuda.ir.guards import ShapeEnv
@@ -191,7 +191,8 @@ def _planned(
             image = x if isinstance(x, Load) and _is_dense(x, x_type) else builder.copy(x, x_type)
         padded_channels = round_up(w.shape[-1], chunk) if has_kernel and groups == 1 else w.shape[-1]
         if isinstance(w, Load) and is_weight(w):
-            weights = repacked(w, "filters", w_type, (*w.shape[:-1], padded_channels), lambda values: values)
+            padded = (round_up(filters, COLUMN_GROUP), *w.shape[1:-1], padded_channels)
+            weights = movement.narrow(repacked(w, "filters", w_type, padded, lambda values: values), 0, 0, filters)
         else:
             longer = movement.padded_axis(operations.movable(builder, w), len(w.shape) - 1, padded_channels)
             weights = builder.copy(longer, w_type)
@@ -237,10 +238,11 @@ def _planned(
         )
 
     overlapping = math.prod(geometry.kernel) > math.prod(geometry.strides)
+    operands = Operands(unfolded, matrix, rank + 1, x_type, grouped=True, overlapping=overlapping, tf32=tf32, merged=merged)
+    if rank in (2, 3) and set(geometry.strides) == {1} and math.prod(geometry.kernel[-2:]) > 1 and is_weight(w):
+        operands = replace(operands, halo=Halo(image, geometry.kernel, geometry.dilations, geometry.before))
     product = Product(
-        operands=Operands(
-            unfolded, matrix, rank + 1, x_type, grouped=True, overlapping=overlapping, tf32=tf32, merged=merged
-        ),
+        operands=operands,
         rows=batch * dims.volume(geometry.output),
         columns=filters,
         pitch=filters,

@@ -11,8 +11,9 @@ from typing import Any
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dims import Dim
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
-from onnx_opt.runtime.cuda.codegen import products
+from onnx_opt.runtime.cuda.codegen import pipeline, products
 from onnx_opt.runtime.cuda.codegen.emitter import NeedsMemoryError
+from onnx_opt.runtime.cuda.codegen.pipeline import Pipelining
 from onnx_opt.runtime.cuda.codegen.products import Operands, Tiling
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import (
@@ -32,6 +33,7 @@ from onnx_opt.runtime.cuda.ir.weights import repacked
 from onnx_opt.runtime.cuda.schedule.choices import Candidate, Choice, Options, Parts
 from onnx_opt.runtime.cuda.schedule.epilogues import Epilogue, largest_epilogue, replaced
 from onnx_opt.runtime.cuda.schedule.loops import usual_kernel
+from onnx_opt.runtime.cuda.schedule.pipelinings import pipelinings
 from onnx_opt.runtime.cuda.schedule.tilings import tilings
 
 FEW_ROWS = 4
@@ -98,7 +100,8 @@ class _Writer:
         if product.by_teams and point(product.rows) <= FEW_ROWS:
             own["teams"] = self._by_teams
         if product.has_own_kernel:
-            best = tilings(product.operands, self._options.target, point)
+            target = self._options.target
+            best = [*tilings(product.operands, target, point), *pipelinings(product.operands, target, point)]
             own |= {repr(tiling): functools.partial(self._by_own_kernel, tiling) for tiling in best}
             if product.operands.raw or product.operands.packed:
                 own[f"staged {best[0]}"] = functools.partial(self._by_own_kernel, best[0], staged=True)
@@ -144,7 +147,7 @@ class _Writer:
         except NeedsMemoryError:
             return []
 
-    def _by_own_kernel(self, tiling: Tiling, *, staged: bool = False) -> Parts:
+    def _by_own_kernel(self, tiling: Tiling | Pipelining, *, staged: bool = False) -> Parts:
         options = self._options
         operands = self._product.operands
         parts = self._unpacking() if staged else []
@@ -152,8 +155,9 @@ class _Writer:
             a = self._in_memory(operands.a, parts) if operands.raw else operands.a
             operands = replace(operands, a=a, raw=None, packed=None)
         arguments = (operands, self._view.buffer, self._expr, self._out, tiling, options.target)
+        generate = pipeline.kernel if isinstance(tiling, Pipelining) else products.kernel
         try:
-            return [*parts, options.memo.kernel(products.kernel, *arguments, fast_math=options.fast_math)]
+            return [*parts, options.memo.kernel(generate, *arguments, fast_math=options.fast_math)]
         except NeedsMemoryError:
             return []
 

@@ -27,16 +27,19 @@ struct Panels {
 };
 
 // A turn takes KEYS keys, and the blocks of a cluster share the turns if SPLIT_K > 1.
-// With CAUSAL, query i sees the keys up to i + past.
-template <class T, int HEAD, int VALUE_HEAD, int WARPS, int KEYS, int SPLIT_K, bool CAUSAL>
+// With CAUSAL, query i sees the keys up to i + past. If SCALED, the scores are only multiplied by a positive `factor`,
+// which then joins the exponential's own multiplication.
+template <class T, int HEAD, int VALUE_HEAD, int WARPS, int KEYS, int STAGES, int SPLIT_K, bool CAUSAL, bool SCALED>
 struct Attention {
   static constexpr int QUERIES = 16 * WARPS, THREADS = 32 * WARPS;
   using Q = Panels<QUERIES, HEAD>;
   using K = Panels<KEYS, HEAD>;
   using V = Panels<KEYS, VALUE_HEAD>;
   static constexpr int STAGE = K::BYTES + V::BYTES, SUMS = 32 * V::COUNT;
+  static constexpr float SLACK = 4;
 
   // A thread holds two of its warp's rows; the four threads of a quad share them.
+  float factor;
   float sums[SUMS], peak[2], total[2];
 
   // `score(query, pair, whole, products)` scales and masks the products with two keys, which exist if `whole`.
@@ -61,11 +64,12 @@ struct Attention {
     Q::template copy<THREADS>(q_tile, q, top);
     fetch(first_key, stages);
     fetch(first_key + SPLIT_K * KEYS, stages + STAGE);
-    int turn = 0;
-    _Pragma("unroll 1") for (idx key = first_key; key < seen; key += SPLIT_K * KEYS, turn ^= 1) {
+    int turn = 0, previous = 2;
+    _Pragma("unroll 1") for (idx key = first_key; key < seen; key += SPLIT_K * KEYS, previous = turn, turn = (turn + 1) % STAGES) {
       const u32 stage = stages + turn * STAGE;
       await_copies<1>();
       publish_tiles();
+      if (STAGES == 3) fetch(key + 2 * SPLIT_K * KEYS, stages + previous * STAGE);
       if (group_query < q.count && (!CAUSAL || key < group_query + 64 + past)) {
         float scores[KEYS / 2];
         multiply_keys(scores, q_tile, stage);
@@ -73,7 +77,7 @@ struct Attention {
           UNROLL for (int at = 0; at < KEYS / 2; at += 2) {
             const idx query = op::minimum<idx>(first_query + threadIdx.x % 32 / 4 + at / 2 % 2 * 8, q.count - 1);
             const idx pair = key / 2 + at / 4 * 4 + threadIdx.x % 4;
-            score(query, pair, whole, scores + at);
+            if (!SCALED) score(query, pair, whole, scores + at);
             if (!whole) LANES(2)
               if (2 * pair + lane >= k.count || (CAUSAL && 2 * pair + lane > query + past)) scores[at + lane] = -INFINITE;
           }
@@ -82,32 +86,42 @@ struct Attention {
         exponentiate(scores);
         add_values(scores, stage + K::BYTES);
       }
-      __syncthreads();
-      fetch(key + 2 * SPLIT_K * KEYS, stage);
+      if (STAGES == 2) __syncthreads(), fetch(key + 2 * SPLIT_K * KEYS, stage);
     }
     await_copies<0>();
-    if (first_key >= seen) __syncthreads();  // the queries' copies must land before their space is reused
+    if (SPLIT_K > 1) __syncthreads();  // all copies and products must end before their space is reused
     if constexpr (SPLIT_K > 1)
       if (!join_parts(shared)) return;
     finish(first_query, q.count, write);
   }
 
+  DEVICE float weight(float difference) const { return fast_exp2(difference * (factor * LOG2_E)); }
+
   // Moves the running maximum of a row. Returns the factor that this applies to what was summed so far.
   DEVICE float raise_peak(int half, float candidate, float& shift) {
     const float highest = fmaxf(peak[half], candidate);
     shift = highest == -INFINITE ? 0 : highest;
-    const float fade = fast_exp(peak[half] - shift);
+    const float fade = weight(peak[half] - shift);
     peak[half] = highest;
     total[half] *= fade;
     return fade;
   }
 
+  // A peak is raised only once some weight would exceed e^SLACK, so most turns rescale nothing.
   DEVICE void exponentiate(float (&scores)[KEYS / 2]) {
     float highest[2] = {-INFINITE, -INFINITE}, shift[2], fade[2];
     LANES(KEYS / 2) highest[lane / 2 % 2] = fmaxf(highest[lane / 2 % 2], scores[lane]);
-    LANES(2) fade[lane] = raise_peak(lane, across_team<4, 1, 32>(highest[lane], op::maximum_of()), shift[lane]);
-    LANES(KEYS / 2) total[lane / 2 % 2] += scores[lane] = fast_exp(scores[lane] - shift[lane / 2 % 2]);
-    LANES(SUMS) sums[lane] *= fade[lane / 2 % 2];
+    LANES(2) shift[lane] = peak[lane] == -INFINITE ? 0 : peak[lane];
+    if (__any_sync(~0u, fmaxf(highest[0] - peak[0], highest[1] - peak[1]) * factor > SLACK)) {
+      LANES(2) fade[lane] = raise_peak(lane, across_team<4, 1, 32>(highest[lane], op::maximum_of()), shift[lane]);
+      LANES(SUMS) sums[lane] *= fade[lane / 2 % 2];
+    }
+    const float rate = factor * LOG2_E;
+    LANES(KEYS / 2) {
+      const float own = shift[lane / 2 % 2];
+      scores[lane] = SCALED ? fast_exp2(fmaf(scores[lane], rate, -own * rate)) : weight(scores[lane] - own);
+      total[lane / 2 % 2] += scores[lane];
+    }
   }
 
   template <class Write>
@@ -139,9 +153,9 @@ struct Attention {
   DEVICE void multiply_keys(float (&scores)[KEYS / 2], u32 q_tile, u32 k_tile) {
     const u64 a = tile_descriptor(q_tile + threadIdx.x / 128 * 64 * 128), b = tile_descriptor(k_tile);
     begin_warpgroup_mma();
-    UNROLL for (int step = 0; step < K::STEPS; ++step)
-      warpgroup_mma_64((T*)0, scores, a + (step / 4 * Q::PANEL + step % 4 * 32) / 16,
-                       b + (step / 4 * K::PANEL + step % 4 * 32) / 16, step > 0);
+    UNROLL for (int step = 0; step < K::STEPS; ++step) LANES(KEYS / 64)
+      warpgroup_mma_64((T*)0, scores + 32 * lane, a + (step / 4 * Q::PANEL + step % 4 * 32) / 16,
+                       b + (step / 4 * K::PANEL + lane * 64 * 128 + step % 4 * 32) / 16, step > 0);
     commit_warpgroup_mma();
     await_warpgroup_mma<0>();
     LANES(KEYS / 2) pin(scores[lane]);
@@ -177,7 +191,7 @@ struct Attention {
       LANES(2) {
         float shift;
         fade[lane] = raise_peak(lane, bit_cast<float>(words[0][lane]), shift);
-        theirs[lane] = fast_exp(bit_cast<float>(words[0][lane]) - shift);
+        theirs[lane] = weight(bit_cast<float>(words[0][lane]) - shift);
         total[lane] += theirs[lane] * bit_cast<float>(words[0][2 + lane]);
       }
       LANES(SUMS)

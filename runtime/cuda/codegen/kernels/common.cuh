@@ -170,7 +170,8 @@ template <class T> DEVICE float as_float(T x) { return x; }
 DEVICE float as_float(u8 x) { return bit_cast<float>(ROUNDER_BITS | x) - ROUNDER; }
 DEVICE float as_float(i8 x) { return bit_cast<float>(ROUNDER_BITS | (u8(x) ^ 128)) - (ROUNDER + 128); }
 
-DEVICE float fast_exp(float x) { return fast_exp2(x * 1.4426950408889634f); }
+constexpr float LOG2_E = 1.4426950408889634f;
+DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 
 // As NumPy has them.
 namespace op {

@@ -36,6 +36,29 @@ DEVICE void pack_fragment(u32 (&words)[COUNT], const float (&values)[2 * COUNT])
   LANES(COUNT) words[lane] = T::pair(values[2 * lane], values[2 * lane + 1]);
 }
 
+// Two nibbles are placed in the mantissas of a pair of float16 at once. Of each eight, i comes to lie beside i + 4.
+template <bool SIGNED, int COUNT>
+DEVICE void unpack_nibbles(u32 (&words)[COUNT], const Held& held, float scale, float zero) {
+  const auto twice = [](float value) { return f16::pair(value, value); };
+  constexpr u32 MINUS_ZERO = 0x80008000, TWO_TO_TEN = 0x64006400, TWO_TO_SIX = 0x54005400, FLIP = SIGNED * 0x80008;
+  const u32 offsets[2] = {twice(-1024 - 8 * SIGNED - zero), twice(-64 - 8 * SIGNED - zero)};
+  LANES(COUNT) {
+    const int shift = lane % 2 * 4;
+    const u32 word = held.words[lane / 4] >> lane % 4 / 2 * 8;
+    const u32 placed = mask_and_flip(word, 0xf000f << shift, (shift ? TWO_TO_SIX : TWO_TO_TEN) | FLIP << shift);
+    words[lane] = fma_f16_pair(fma_f16_pair(placed, 0x3c003c00, offsets[lane % 2]), twice(scale), MINUS_ZERO);
+  }
+}
+
+// Puts the other operand in that order.
+template <int COUNT>
+DEVICE void interleave(u32 (&words)[COUNT]) {
+  UNROLL for (int at = 0; at < COUNT; at += 4) {
+    const Vector<u16, 8> halves = bit_cast<Vector<u16, 8>>(Vector<u32, 4>{words[at], words[at + 1], words[at + 2], words[at + 3]});
+    LANES(4) words[at + lane] = halves.items[lane] | u32(halves.items[lane + 4]) << 16;
+  }
+}
+
 // GROUPS is the number of rows in eights, and AHEAD how many turns of weights are on their way at once.
 template <class T, int WARPS, int LINES, int GROUPS, int SPAN, int TURNS, int AHEAD>
 struct FewRows {

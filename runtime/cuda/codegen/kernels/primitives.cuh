@@ -21,6 +21,15 @@ DEVICE u32 to_bf16_pair(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
   return bits;
 }
+DEVICE u32 fma_f16_pair(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+// (word & mask) ^ flips. The compiler would make two instructions of it.
+DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flips) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(flips));
+  return word;
+}
 #if __CUDA_ARCH__ >= 890
 #define HAS_FLOAT8
 DEVICE u8 to_e4m3_saturating(float value) {
@@ -149,8 +158,11 @@ DEVICE void await_warpgroup_mma() {
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(i32& value) { asm volatile("" : "+r"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
-// Describes rows of 128 bytes, swizzled in groups of eight.
-DEVICE u64 tile_descriptor(u32 address) { return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
+// Describes swizzled rows of 128 or 64 bytes, in groups of eight. The swizzle follows the address, wherever they start.
+template <int ROW_BYTES = 128, int GROUP_BYTES = 8 * ROW_BYTES>
+DEVICE u64 tile_descriptor(u32 address) {
+  return (address & 0x3ffff) >> 4 | 1ull << 16 | u64(GROUP_BYTES / 16) << 32 | u64(128 / ROW_BYTES) << 62;
+}
 
 // d[64, 64] += a[64, 16] * b. In the second, a is in registers and b's rows are the inner axis.
 #define EIGHT(d, at) "+f"(d[at]), "+f"(d[at + 1]), "+f"(d[at + 2]), "+f"(d[at + 3]), "+f"(d[at + 4]), "+f"(d[at + 5]), \
@@ -181,5 +193,48 @@ DEVICE void store_to_block(const u32 (&words)[4], u32 address, u32 rank) {
   asm volatile("{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %4, %5;"
                "  st.shared::cluster.v4.u32 [remote], {%0, %1, %2, %3}; }"
                ::"r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(address), "r"(rank) : "memory");
+}
+
+// A warpgroup's threads get this many registers each.
+template <int COUNT>
+DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// Barriers in shared memory. A lap ends when all have arrived and the expected bytes have landed.
+DEVICE void init_barrier(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+DEVICE void arrive_in_block(u32 barrier, u32 rank) {
+  asm volatile("{ .reg .u32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+               "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier), "r"(rank) : "memory");
+}
+DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+// This arrives too.
+DEVICE void expect_bytes(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+// Waits for the end of an even or an odd lap. At first, an odd one counts as ended.
+DEVICE void await_barrier(u32 barrier, u32 parity) {
+  asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"
+               "  @!ended bra again; }" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// The copy engine brings a box of a tensor to each of a cluster's BLOCKS. What lies outside the tensor is zero.
+struct alignas(64) TensorMap { u64 words[16]; };
+#define COPY_BOX "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+template <int BLOCKS>
+DEVICE void copy_box(u32 target, const TensorMap& map, u32 barrier, int x, int y, int z = 0, int u = 0, int v = 0) {
+  if constexpr (BLOCKS == 1)
+    asm volatile(COPY_BOX " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
+                 ::"r"(target), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(u), "r"(v) : "memory");
+  else
+    asm volatile(COPY_BOX ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;"
+                 ::"r"(target), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(u), "r"(v),
+                 "h"(u16((1 << BLOCKS) - 1)) : "memory");
 }
 #endif

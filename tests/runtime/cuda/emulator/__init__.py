@@ -103,6 +103,11 @@ class Emulator:
     def resident_blocks(self, kernel):
         return 3 * kernel.split_k  # so few that kernels loop over their blocks
 
+    def tensor_map(self, described, address):
+        assert not any(size % 16 for size in (address, described.sizes[0], *described.strides))
+        assert max(described.box) <= 256
+        return np.array([address, *described.sizes, 1, *described.strides, *described.box], np.int64).tobytes()
+
     def kernel_action(self, kernel, grid, arguments):
         return _KernelAction(kernel, grid, arguments, self.target.has_warpgroups)
 

@@ -60,7 +60,8 @@ def _compile(kernels, definitions, header):
 
 def _entry(number, kernel):
     parameters = re.search(rf"{kernel.name}\((.*)\) {{", kernel.source)[1].split(", ")
-    arguments = ", ".join(f"*({text.rpartition(' ')[0]}*)(slots + {at})" for at, text in enumerate(parameters))
+    places = zip(parameters, kernel.argument_offsets, strict=True)
+    arguments = ", ".join(f"*({text.rpartition(' ')[0]}*)(slots + {offset // 8})" for text, offset in places)
     # The shape and the types of the generated PTX instruction choose the emulated one.
     body = _MULTIPLY.sub(r"using Multiply = WarpgroupMultiply<\1, \2, \3>;", kernel.source.split("\n", 2)[2])
     body = _SPLIT_MULTIPLY.sub(r"using SplitMultiply = WarpgroupSplitMultiply<\1>;", body)

@@ -22,11 +22,14 @@ static const u64* arguments;
 
 unsigned char* shared_of(unsigned rank) { return memories[rank]; }
 
+void pause() {
+  if (!_setjmp(fibers[fiber])) _longjmp(scheduler, 1);
+}
+
 void wait(Barrier& barrier, int count) {
   const int round = barrier.round;
   if (++barrier.arrived == count) barrier = {0, round + 1};
-  while (barrier.round == round)
-    if (!_setjmp(fibers[fiber])) _longjmp(scheduler, 1);
+  while (barrier.round == round) pause();
 }
 
 static void serve() {

@@ -25,6 +25,7 @@ extern unsigned shared_bytes, threads;
 extern Barrier cluster, blocks[], warps[];
 extern bool turn[];
 
+void pause();
 void wait(Barrier& barrier, int count);
 unsigned char* shared_of(unsigned rank);
 

@@ -7,6 +7,7 @@
 #include "recurrent.cuh"
 #include "attention.cuh"
 #include "few_rows.cuh"
+#include "pipeline.cuh"
 #include "selection.cuh"
 #include "single_query.cuh"
 

@@ -8,6 +8,7 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
+#define __grid_constant__
 
 inline float from_f16(u16 bits) {
   _Float16 value;
@@ -20,6 +21,11 @@ inline u32 to_f16_pair(float low, float high) {
   memcpy(&bits, pair, 4);
   return bits;
 }
+inline u32 fma_f16_pair(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) { return from_f16(a >> shift) * from_f16(b >> shift) + from_f16(c >> shift); };
+  return to_f16_pair(half(0), half(16));
+}
+inline u32 mask_and_flip(u32 word, u32 mask, u32 flips) { return (word & mask) ^ flips; }
 inline u32 to_bf16(float value) {
   u32 bits;
   memcpy(&bits, &value, 4);
@@ -37,6 +43,7 @@ inline void prefetch_to_l2(const void* source, u32 bytes) {
   if (size_t(source) % 16 || bytes % 16) abort();
 }
 inline void __syncthreads() { emulator::wait(emulator::blocks[blockIdx.y], emulator::threads); }
+inline void __syncwarp() { emulator::wait(emulator::warps[emulator::fiber / 32], 32); }
 inline bool __syncthreads_or(bool vote) {
   static bool any[emulator::MOST_BLOCKS];
   any[blockIdx.y] |= vote;
@@ -67,6 +74,8 @@ inline u32 __ballot_sync(u32, bool vote) {
   for (int lane = 0; lane < 32; ++lane) bits |= u32(votes[lane]) << lane;
   return bits;
 }
+inline bool __any_sync(u32 mask, bool vote) { return __ballot_sync(mask, vote); }
+inline float fmaf(float a, float b, float c) { return double(a) * b + c; }
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 
@@ -127,14 +136,17 @@ template <int>
 void await_warpgroup_mma() {}
 template <class T>
 void pin(T&) {}
-inline u64 tile_descriptor(u32 address) { return address >> 4; }
+template <int ROW_BYTES = 128, int GROUP_BYTES = 8 * ROW_BYTES>
+u64 tile_descriptor(u32 address) { return address >> 4 | u64(GROUP_BYTES) << 32 | u64(ROW_BYTES) << 56; }
 
-// The hardware swizzles by the address: the chunk within a row of 128 bytes is XORed with the row's low bits.
+// The hardware swizzles by the address: the chunk within a row is XORed with the low bits of the address over 128.
+inline u32 swizzle(u32 address, u32 row_bytes) { return address ^ (address >> 3 & (row_bytes - 16)); }
 template <class T>
 const T& tile_element(u64 descriptor, int row, int column) {
-  const u32 address = u32(descriptor << 4) + row * 128 + column * sizeof(T);
+  const u32 row_bytes = descriptor >> 56, group_bytes = descriptor >> 32 & 0xffffff;
+  const u32 address = u32(descriptor << 4) + row / 8 * group_bytes + row % 8 * row_bytes + column * sizeof(T);
   if (address >= emulator::shared_bytes) abort();
-  return *reinterpret_cast<const T*>(emulator::shared + (address ^ (address >> 3 & 0x70)));
+  return *reinterpret_cast<const T*>(emulator::shared + swizzle(address, row_bytes));
 }
 inline int result_row(int at) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + at / 2 % 2 * 8; }
 inline int result_column(int at) { return at / 4 * 8 + threadIdx.x % 4 * 2 + at % 2; }
@@ -193,4 +205,55 @@ inline void load_from_block(u32 (&words)[4], u32 address, u32 rank) {
 inline void store_to_block(const u32 (&words)[4], u32 address, u32 rank) {
   if (address + 16 > emulator::shared_bytes || rank >= gridDim.y) abort();
   memcpy(emulator::shared_of(rank) + address, words, 16);
+}
+
+template <int>
+void give_registers() {}
+template <int>
+void take_registers() {}
+
+struct SharedBarrier { u8 arrivals, missing, lap; i32 bytes; };
+inline SharedBarrier& barrier_at(u32 address, u32 rank) {
+  if (address + 8 > emulator::shared_bytes || rank >= gridDim.y) abort();
+  return *reinterpret_cast<SharedBarrier*>(emulator::shared_of(rank) + address);
+}
+inline void signal(u32 address, u32 rank, int arrivals, int bytes) {
+  SharedBarrier& barrier = barrier_at(address, rank);
+  if (arrivals > barrier.missing) abort();
+  barrier.missing -= arrivals, barrier.bytes += bytes;
+  if (!barrier.missing && !barrier.bytes) barrier.missing = barrier.arrivals, barrier.lap ^= 1;
+}
+inline void init_barrier(u32 barrier, u8 arrivals) { barrier_at(barrier, blockIdx.y) = {arrivals, arrivals, 0, 0}; }
+inline void publish_barriers() {}
+inline void arrive_in_block(u32 barrier, u32 rank) { signal(barrier, rank, 1, 0); }
+inline void arrive(u32 barrier) { arrive_in_block(barrier, blockIdx.y); }
+inline void arrive_after_copies(u32 barrier) { arrive(barrier); }
+inline void expect_bytes(u32 barrier, u32 bytes) { signal(barrier, blockIdx.y, 1, bytes); }
+inline void await_barrier(u32 barrier, u32 parity) {
+  while (barrier_at(barrier, blockIdx.y).lap == parity) emulator::pause();
+}
+
+// As the emulator's `tensor_map` lays it out.
+struct TensorMap {
+  const u8* start;
+  i64 sizes[5], strides[5], box[5];
+};
+template <int BLOCKS>
+void copy_box(u32 target, const TensorMap& map, u32 barrier, int x, int y, int z = 0, int u = 0, int v = 0) {
+  const int corner[5] = {x, y, z, u, v}, bytes = map.box[0] * map.box[1] * map.box[2] * map.box[3] * map.box[4];
+  if (target % 512 || x % 16 || target + bytes > emulator::shared_bytes) abort();
+  for (u32 rank = 0; rank < BLOCKS; ++rank) {
+    for (int at = 0; at < bytes; at += 16) {
+      const u8* source = map.start;
+      bool inside = true;
+      for (int axis = 0, rest = at; axis < 5; rest /= map.box[axis++]) {
+        const i64 index = corner[axis] + rest % map.box[axis];
+        inside &= 0 <= index && index < map.sizes[axis];
+        source += index * map.strides[axis];
+      }
+      u8* place = emulator::shared_of(BLOCKS > 1 ? rank : blockIdx.y) + swizzle(target + at, map.box[0]);
+      inside ? memcpy(place, source, 16) : memset(place, 0, 16);
+    }
+    signal(barrier, BLOCKS > 1 ? rank : blockIdx.y, 0, -bytes);
+  }
 }

@@ -1,0 +1,326 @@
+"""The kernel for large products and convolutions on Hopper, which pipeline.cuh describes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from onnx_opt.rewriter.ir import dims, dtypes
+from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
+from onnx_opt.runtime.cuda.codegen import products, warpgroups
+from onnx_opt.runtime.cuda.codegen.emitter import Emitter, both
+from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES, COLUMN_GROUP, Halo, Operands
+from onnx_opt.runtime.cuda.codegen.scalars import storage_type
+from onnx_opt.runtime.cuda.codegen.source import Index, combine
+from onnx_opt.runtime.cuda.ir.expressions import Buffer, Expr, Gather, Load, Scalar
+from onnx_opt.runtime.cuda.ir.launches import Kernel, arithmetic_of
+from onnx_opt.runtime.cuda.ir.movement import coordinates, identity
+from onnx_opt.runtime.cuda.ir.sizes import ceil_div, dense_strides, divides, fixed, round_up, typical
+from onnx_opt.runtime.cuda.ir.target import Target
+
+PATCH_SIDE = 8
+PATCH_ROWS = PATCH_SIDE * PATCH_SIDE
+LONGEST_BOX_SIDE = 256
+_GROUP_THREADS = 128
+_MOST_STAGES = 8
+_BARRIER_BYTES = 256
+_STAGE_ALIGNMENT = 1024
+_GROUPS_AT_ONCE = 4
+"""An epilogue reads all it needs for this many groups of columns, and then writes them."""
+KNOBS: dict[str, bool] = {}
+
+
+@dataclass(frozen=True)
+class Pipelining:
+    bands: int
+    """How many patches, of 64 rows, each consumer has."""
+    columns: int
+    team: int = 1
+    """How many consumers share a tile."""
+    cluster: int = 1
+    patches: tuple[int, int, int] | None = None
+    """If a stage holds pixels with their halo: how the tile's patches lie over planes, down and across."""
+
+    @property
+    def rows(self) -> int:
+        return PATCH_ROWS * self.bands * self.team
+
+    @property
+    def row_bytes(self) -> int:
+        """What a stage holds of the inner axis, for each tap."""
+        return 64 if self.patches else 128
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        """The tile's results along its last row axes."""
+        if not self.patches:
+            return (self.rows * self.cluster,)
+        planes, down, across = self.patches
+        return planes, PATCH_SIDE * down, PATCH_SIDE * across
+
+
+@dataclass(frozen=True)
+class Ring:
+    """The stages that a pipelining gives these operands."""
+
+    box: tuple[int, ...]
+    """The pixels, or the rows, of the first operand in a stage."""
+    taps: int
+    a_bytes: int
+    b_bytes: int
+    depth: Dim
+    """How many stages a tile takes."""
+    grid: Shape
+    """The tiles along each row axis."""
+
+    @staticmethod
+    def of(operands: Operands, plan: Pipelining) -> Ring:
+        box: tuple[int, ...] = (plan.rows,)
+        taps = 1
+        depth = operands.tiles
+        shape: Shape = (operands.rows,)
+        if plan.patches and (halo := operands.halo):
+            reaches = ((cells - 1) * gap for cells, gap in zip(halo.kernel[-2:], halo.dilations[-2:], strict=True))
+            box = tuple(side + reach for side, reach in zip(plan.sides, (0, *reaches), strict=True))
+            taps = math.prod(halo.kernel[-2:])
+            depth = math.prod(halo.kernel[:-2]) * _slices(halo, plan)
+            shape = operands.a.shape[1 : 1 + operands.row_rank]
+        grid = (*shape[: -len(box)], *map(dims.ceil_div, shape[-len(box) :], plan.sides))
+        return Ring(box, taps, math.prod(box) * plan.row_bytes, taps * plan.columns * plan.row_bytes, depth, grid)
+
+    @property
+    def a_room(self) -> int:
+        return fixed(round_up(self.a_bytes, _STAGE_ALIGNMENT))
+
+    def stages(self, target: Target) -> int:
+        return min(_MOST_STAGES, (target.shared_bytes - _BARRIER_BYTES) // (self.a_room + self.b_bytes))
+
+
+def applies(operands: Operands, target: Target) -> bool:
+    """The copy engine reads the second operand in whole groups of columns, so its buffer must have room for them."""
+    b = operands.b
+    if not operands.uses_warpgroups(target) or operands.raw or operands.packed or b.shape[0] != 1 or b.shape[1] == 1:
+        return False
+    if not _is_static(b) or isinstance(b.buffer.size, Sym):
+        return False
+    last = fixed(round_up(b.shape[1], COLUMN_GROUP)) - 1
+    return fixed(b.offset + last * b.strides[1] + b.shape[2]) <= b.buffer.size
+
+
+def is_boxed(operands: Operands, plan: Pipelining) -> bool:
+    """Whether the copy engine brings the first operand too. It needs sizes that are known."""
+    view = operands.halo.image if plan.patches and operands.halo else operands.a
+    is_matrix = operands.row_rank == 1 and len(view.shape) == 3
+    return isinstance(view, Load) and _is_static(view) and (is_matrix or bool(plan.patches)) and not KNOBS.get("threads")
+
+
+def kernel(
+    operands: Operands, sums: Buffer, epilogue: Expr, out: Load, plan: Pipelining, target: Target, *, fast_math: bool
+) -> Kernel:
+    """As `products.kernel`."""
+    result = _Writer(operands, plan, fast_math).write(sums, epilogue, out, target)
+    arithmetic = arithmetic_of(operands.a_type, tf32=False)
+    return replace(result, split_k=plan.cluster, flops=operands.flops, arithmetic=arithmetic)
+
+
+def _slices(halo: Halo, plan: Pipelining) -> int:
+    """How many stages an image's channels take."""
+    return ceil_div(fixed(halo.image.shape[-1]) * halo.image.buffer.dtype.itemsize, plan.row_bytes)
+
+
+def _is_static(view: Load) -> bool:
+    return dims.is_static((*view.shape, *view.strides, view.offset))
+
+
+class _Writer:
+    def __init__(self, operands: Operands, plan: Pipelining, fast_math: bool) -> None:
+        self._operands = operands
+        self._plan = plan
+        self._ring = Ring.of(operands, plan)
+        self._halo = operands.halo if plan.patches else None
+        self._code = Emitter(fast_math=fast_math)
+        self._itemsize = operands.a_type.itemsize
+        self._row_shape = operands.a.shape[1 : 1 + operands.row_rank]
+        self._column_tiles = dims.ceil_div(operands.b.shape[1], plan.columns)
+
+    def write(self, sums: Buffer, epilogue: Expr, out: Load, target: Target) -> Kernel:
+        code = self._code
+        operands = self._operands
+        plan = self._plan
+        ring = self._ring
+        sum_type = "i32" if dtypes.is_integer(operands.a_type) else "float"
+        stages = ring.stages(target)
+        boxed = ring.a_bytes if is_boxed(operands, plan) else 0
+        options = (plan.bands, plan.columns, plan.team, plan.cluster, stages, ring.a_room, boxed)
+        code.line(f"using Layout = Patches<{', '.join(map(str, self._layout()))}>;")
+        code.line(f"using P = Pipeline<{sum_type}, Layout, {', '.join(map(str, options))}>;")
+        code.line("P pipeline; DYNAMIC_SHARED(shared);")
+        with code.block("const auto produce = [&](idx tile) {", "};"):
+            self._write_copies()
+        with code.block(f"const auto finish = [&](idx tile, {sum_type} (&sums)[{plan.bands}][P::SUMS]) {{", "};"):
+            self._write_epilogue(sums, epilogue, out)
+        tiles = dims.volume(ring.grid) * self._column_tiles
+        inner = self._halo.image.shape[-1] if self._halo else operands.b.shape[2]
+        steps = ceil_div(min(plan.row_bytes, fixed(inner) * self._itemsize), warpgroups.STEP_BYTES)
+        code.line(f"pipeline.run<{steps}>(shared, {code.integer(tiles)}, {ring.depth}, produce, Multiply(), finish);")
+        resident = max(target.multiprocessors // plan.cluster, 1)
+        threads = 3 * _GROUP_THREADS
+        shared_bytes = stages * (ring.a_room + ring.b_bytes) + _BARRIER_BYTES
+        types = [storage_type(operands.a_type), storage_type(operands.b.buffer.dtype), sum_type]
+        return code.finish(
+            "pipeline",
+            resident if isinstance(tiles, Sym) else min(tiles, resident),
+            threads,
+            header="pipeline.cuh",
+            preamble=warpgroups.from_shared_memory(plan.columns, types, self._itemsize),
+            attributes=products.launch_bounds(target, threads, 168, shared_bytes, plan.cluster),
+            shared_bytes=shared_bytes,
+        )
+
+    def _layout(self) -> tuple[int, ...]:
+        plan = self._plan
+        if not self._halo or not plan.patches:
+            return plan.row_bytes, PATCH_SIDE, PATCH_SIDE, 1, 1, 1, 1, 1, 1
+        pairs = (self._ring.box, plan.patches, self._halo.kernel, self._halo.dilations)
+        return plan.row_bytes, *(size for each in pairs for size in (each[-1], each[-2]))
+
+    def _corner(self) -> tuple[list[Index], str]:
+        """The tile's first result along each row axis, and its first column."""
+        code = self._code
+        plan = self._plan
+        grid = self._ring.grid
+        # Neighbouring blocks share the larger operand, so that it is read from memory once.
+        if typical(self._operands.b.shape[1]) > 8 * typical(self._operands.rows):
+            column, *place = code.split("tile", (self._column_tiles, *grid))
+        else:
+            *place, column = code.split("tile", (*grid, self._column_tiles))
+        sides = (*[1] * (len(grid) - len(plan.sides)), *plan.sides)
+        corner = [combine([index], [side]) for index, side in zip(place, sides, strict=True)]
+        if plan.cluster > 1:
+            corner[0] = combine([corner[0], Index.of(code.define("idx", "blockIdx.y"))], [1, plan.rows])
+        return corner, code.define("idx", code.text(combine([column], [plan.columns])))
+
+    def _write_copies(self) -> None:
+        code = self._code
+        corner, left = self._corner()
+        code.width = CHUNK_BYTES // self._itemsize
+        if self._halo:
+            self._write_halo_copies(self._halo, corner, left)
+        else:
+            self._write_row_copies(code.define("idx", code.text(corner[0])), left)
+        code.line(f"pipeline.fill({self._ring.depth}, copy_a, copy_b);")
+
+    def _write_row_copies(self, top: str, left: str) -> None:
+        code = self._code
+        plan = self._plan
+        a = self._operands.a
+        with code.block(_copying("b"), "};"):
+            self._copy_weights("target", f"tile * {plan.row_bytes}", left)
+        if isinstance(a, Load) and is_boxed(self._operands, plan):
+            with code.block(_copying("a"), "};"):
+                self._copy_box(a, (plan.rows,), ["0", top, f"tile * {plan.row_bytes}"])
+            return
+        each = _GROUP_THREADS * CHUNK_BYTES // plan.row_bytes
+        pixels = [f"threadIdx.x / 8 + {start}" for start in range(0, plan.rows, each)]
+        places = [products.clamped(code, top, pixel, self._operands.rows, plan.sides[0]) for pixel in pixels]
+        rows = [code.split(row, self._row_shape) for row, _ in places]
+        with code.block(_copying("a"), "};"):
+            inner, inside = products.inner_point(code, a.shape[1 + len(self._row_shape) :])
+            for pixel, row, (_, exists) in zip(pixels, rows, places, strict=True):
+                source, guard = code.address(a, [Index(), *row, *inner], both(inside, exists))
+                code.line(f"copy_async(target + Layout::offset({pixel}, threadIdx.x % 8), {source}, {guard});")
+
+    def _write_halo_copies(self, halo: Halo, corner: list[Index], left: str) -> None:
+        """A stage holds a slice of the channels. Taps along the axes before the last two are stages of their own."""
+        code = self._code
+        plan = self._plan
+        ring = self._ring
+        steps = (*halo.kernel[:-2], _slices(halo, plan))
+        tap_bytes = fixed(halo.image.shape[-1]) * self._itemsize
+        with code.block(_copying("b"), "};"):
+            outer, part = code.split("tile", (math.prod(steps[:-1]), steps[-1]))
+            start = code.text(combine([outer, part], [ring.taps * tap_bytes, plan.row_bytes]))
+            with code.block(f"LANES({ring.taps}) {{"):
+                self._copy_weights("target + lane * P::TAP_BYTES", f"{start} + lane * {tap_bytes}", left)
+        with code.block(_copying("a"), "};"):
+            *taps, part = code.split("tile", steps)
+            moves = zip(corner[1:], (*taps, Index(), Index()), halo.dilations, halo.before, strict=True)
+            first = [corner[0], *(combine([index, tap], [1, gap], -before) for index, tap, gap, before in moves)]
+            if is_boxed(self._operands, plan):
+                self._copy_box(halo.image, ring.box, [*map(code.text, first), f"({code.text(part)}) * {plan.row_bytes}"])
+            else:
+                self._copy_pixels(halo.image, first, part)
+
+    def _copy_pixels(self, image: Load, first: list[Index], part: Index) -> None:
+        code = self._code
+        box = self._ring.box
+        chunks = self._plan.row_bytes // CHUNK_BYTES
+        beyond = tuple(size + 1 for size in image.shape)  # so that every coordinate is checked
+        padded = Gather(image, beyond, coordinates(beyond, identity(len(beyond)), [0] * len(beyond)), Scalar(0, image.dtype))
+        chunk = code.define("idx", f"threadIdx.x % {chunks}")
+        channel = combine([part, Index.of(chunk)], [chunks * code.width, code.width])._replace(lane=1)
+        code.line("#pragma unroll 4")
+        loop = f"idx pixel = threadIdx.x / {chunks}; pixel < {math.prod(box)}; pixel += {_GROUP_THREADS // chunks}"
+        with code.block(f"for ({loop}) {{"):
+            source, guard = code.address(padded, [*_moved(first, code.split("pixel", box)), channel], "")
+            code.line(f"copy_async(target + Layout::offset(pixel, {chunk}), {source}, {guard});")
+
+    def _copy_box(self, view: Load, box: tuple[int, ...], corner: list[str]) -> None:
+        """The last of `corner` counts bytes."""
+        sides = (*[1] * (len(view.shape) - 1 - len(box)), *box)
+        tensor_map = self._code.tensor_map(view, sides, self._plan.row_bytes)
+        self._code.line(f"copy_box<1>(target, {tensor_map}, barrier, {', '.join(reversed(corner))});")
+
+    def _copy_weights(self, target: str, inner: str, left: str) -> None:
+        code = self._code
+        plan = self._plan
+        b = self._operands.b
+        groups = plan.columns // COLUMN_GROUP // plan.cluster
+        shape = (dims.ceil_div(b.shape[1], COLUMN_GROUP), 4, 4, 2, b.shape[2])
+        shuffled = b.moved(shape, [*(rows * b.strides[1] for rows in (COLUMN_GROUP, 2, 8, 1)), 1], b.offset)
+        if KNOBS.get("plain"):
+            plain = code.tensor_map(b, (1, groups * 32), plan.row_bytes)
+            code.line(f"copy_box<{plan.cluster}>({target}, {plain}, barrier, {inner}, {left} + blockIdx.y * {32*groups});")
+            return
+        tensor_map = code.tensor_map(shuffled, (groups, 4, 4, 2), plan.row_bytes)
+        first = f"{left} / {COLUMN_GROUP} + blockIdx.y * {groups}"
+        code.line(f"copy_box<{plan.cluster}>({target}, {tensor_map}, barrier, {inner}, 0, 0, 0, {first});")
+
+    def _write_epilogue(self, sums: Buffer, epilogue: Expr, out: Load) -> None:
+        code = self._code
+        plan = self._plan
+        corner, left = self._corner()
+        groups = range(plan.columns // COLUMN_GROUP)
+        for start in groups[::_GROUPS_AT_ONCE]:
+            for band in range(plan.bands):
+                rows = [self._owned_row(corner, band, half) for half in range(2)]
+                tile = products.Owned(f"sums[{band}]", rows, left, plan.columns, groups[start : start + _GROUPS_AT_ONCE])
+                products.write_results(code, tile, sums, epilogue, out)
+
+    def _owned_row(self, corner: list[Index], band: int, half: int) -> tuple[str, str]:
+        """As `products.clamped`."""
+        code = self._code
+        plan = self._plan
+        patch = code.define("idx", f"pipeline.owned_patch({band})")
+        row = code.define("idx", f"P::owned_row({half})")
+        if not plan.patches:
+            offset = f"{patch} * {PATCH_ROWS} + {row}"
+            return products.clamped(code, code.text(corner[0]), offset, self._operands.rows, plan.sides[0])
+        pixel = [Index(), *code.split(row, (PATCH_SIDE, PATCH_SIDE))]
+        places = zip(code.split(patch, plan.patches), (1, PATCH_SIDE, PATCH_SIDE), pixel, strict=True)
+        point = _moved(corner, [combine([place, within], [side, 1]) for place, side, within in places])
+        exists = ""
+        for index, size, side in zip(point[-3:], self._row_shape[-3:], plan.sides, strict=True):
+            exists = exists if divides(side, size) else both(exists, code.within(index, size))
+        position = code.text(combine(point, dense_strides(self._row_shape)))
+        return code.define("idx", f"{exists} ? {position} : 0" if exists else position), exists
+
+
+def _copying(operand: str) -> str:
+    return f"const auto copy_{operand} = [&](int tile, u32 target, u32 barrier) {{"
+
+
+def _moved(corner: list[Index], offsets: list[Index]) -> list[Index]:
+    """`offsets` are along the last axes."""
+    kept = len(corner) - len(offsets)
+    return [*corner[:kept], *(combine(pair, [1, 1]) for pair in zip(corner[kept:], offsets, strict=True))]

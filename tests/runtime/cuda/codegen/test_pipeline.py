@@ -1,0 +1,74 @@
+"""Hopper's kernel for large products, in each way to share the work out."""
+
+import numpy as np
+import pytest
+
+from onnx_opt import Session
+from onnx_opt.runtime.cuda.codegen.pipeline import Pipelining
+from onnx_opt.runtime.cuda.execution import engine
+from onnx_opt.runtime.cuda.planning import coverage
+from onnx_opt.runtime.cuda.schedule import pipelinings, products
+from onnx_opt.runtime.cuda.schedule.tuning import Pick, Tuner
+from tests.judge import run_onnxruntime
+from tests.runtime.cuda.codegen.test_kernels import assert_close
+from tests.runtime.cuda.emulator import Emulator
+from tests.runtime.cuda.graphs import build, with_unknown_sizes
+from tests.runtime.cuda.plans import for_any_size, launch_names
+
+GRAPHS = {
+    "matmul": "float[650,200] x, float[650,100] r | float[200,100] w, float[100] b | t = Gemm(x, w, b) y = Add(t, r)",
+    "wide": "float[20,72] x | float[72,500] w | t = MatMul(x, w) y = Gelu(t)",
+    "integer": "uint8[2,150,176] x | int8[176,64] w | y = MatMulInteger(x, w)",
+    "conv": "float[3,40,13,18] x | float[35,40,3,3] w, float[35] b | t = Conv<pads=[1,1,1,1]>(x, w, b) y = Relu(t)",
+    "strided": "float[2,16,25,23] x | float[64,16,3,3] w | y = Conv<pads=[1,0,1,1], strides=[2,2]>(x, w)",
+    "dilated": "float[1,8,21,17] x | float[3,8,2,5] w | y = Conv<pads=[0,4,3,1], dilations=[3,2]>(x, w)",
+    "volume": "float[2,8,3,9,10] x | float[32,8,2,3,2] w | y = Conv<pads=[1,1,0,1,1,1], dilations=[2,1,1]>(x, w)",
+    "integer-conv": "int8[2,80,9,9] x | int8[32,80,3,3] w | y = ConvInteger<pads=[1,1,1,1]>(x, w)",
+}
+CASES = [
+    ("matmul", Pipelining(1, 32)),
+    ("matmul", Pipelining(2, 128)),
+    ("matmul", Pipelining(1, 64, cluster=2)),
+    ("matmul", Pipelining(2, 64, team=2, cluster=2)),
+    ("wide", Pipelining(1, 160)),
+    ("wide", Pipelining(1, 256, team=2)),
+    ("integer", Pipelining(1, 64)),
+    ("strided", Pipelining(1, 64, cluster=2)),
+    ("conv", Pipelining(1, 32, patches=(1, 1, 1))),
+    ("conv", Pipelining(4, 64, patches=(2, 1, 2))),
+    ("conv", Pipelining(2, 32, team=2, patches=(1, 2, 2))),
+    ("dilated", Pipelining(2, 32, patches=(1, 2, 1))),
+    ("volume", Pipelining(2, 32, team=2, patches=(2, 2, 1))),
+    ("integer-conv", Pipelining(2, 32, patches=(1, 1, 2))),
+]
+
+
+def take(monkeypatch, plan):
+    """The tuner takes this plan wherever it is possible."""
+
+    def only(operands, target, point):
+        return [each for each in pipelinings._possible(operands, target) if each == plan]
+
+    def answer(tuner, questions, explore):
+        picks = (Pick(repr(plan)) if repr(plan) in each.candidates else None for each in questions)
+        return list(map(tuner._picked, questions, picks))
+
+    monkeypatch.setattr(products, "pipelinings", only)
+    monkeypatch.setattr(Tuner, "answer", answer)
+
+
+@pytest.mark.parametrize("is_ranged", [False, True])
+@pytest.mark.parametrize(("name", "plan"), CASES, ids=repr)
+def test_each_way_is_right(name, plan, is_ranged, gpu, monkeypatch):
+    monkeypatch.setattr(Emulator, "capability", 90)
+    if not engine.open_device(0).target.has_warpgroups:
+        pytest.skip("the kernel is for Hopper")
+    take(monkeypatch, plan)
+    model, feed = build(GRAPHS[name])
+    expected = run_onnxruntime(model, feed)
+    if is_ranged:
+        model = with_unknown_sizes(model)
+        monkeypatch.setattr(coverage, "tuning_points", lambda stage, *_: [stage.env.hint])
+    session = for_any_size(Session(model, device=gpu, precision="fp16"))
+    assert_close(session.run(None, feed), expected, "fp16")
+    assert "pipeline" in launch_names(session)
