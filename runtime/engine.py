@@ -10,6 +10,10 @@ from onnx_opt.rewriter.ir.dtypes import DType
 from onnx_opt.runtime.profile import KernelRecord
 
 
+class FiniteOutputs(list[Any]):
+    """Outputs in which the device has found no NaN and no infinity, so that the host need not look."""
+
+
 class Binding(Protocol):
     """Fixed buffers on the device, by name: write `inputs`, call `run`, read `outputs`."""
 

@@ -14,6 +14,7 @@ from onnx_opt.rewriter.errors import OnnxOptError
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.runtime.cpu.buffers import read_only
 from onnx_opt.runtime.cpu.interpreter import Interpreter
+from onnx_opt.runtime.engine import FiniteOutputs
 
 _LARGEST = float(np.finfo(np.float16).max)
 # A model may return infinities by design, and must not pay for a search on every run.
@@ -35,7 +36,7 @@ class OverflowWatch:
 
     def check(self, inputs: Mapping[Tensor, Any], results: Sequence[Any]) -> None:
         """Warns once. Values on the GPU are not looked at, since that would make the caller wait for them."""
-        if self._searches_left <= 0 or all(map(_is_finite, results)):
+        if self._searches_left <= 0 or isinstance(results, FiniteOutputs) or all(map(_is_finite, results)):
             return
         self._searches_left -= 1
         if culprit := self._first_overflow(inputs):

@@ -59,7 +59,7 @@ class Session:
         except MemoryError as error:
             raise OnnxOptError(f"the run needs more memory than there is ({error}); use a smaller feed") from error
         self._watches[engine].check(inputs, results)
-        return results if positions is None else [results[position] for position in positions]
+        return list(results) if positions is None else [results[position] for position in positions]
 
     def bind(self, feed: Mapping[str, Any]) -> Binding:
         """Fixed buffers on the device for this feed's shapes, with the inputs set to its values."""

@@ -52,13 +52,11 @@ class Split:
     """How many a block takes in one turn. Warpgroups need a multiple of 64."""
     split_k: int = 1
     """How many blocks of a cluster share the keys."""
-    stages: int = 2
-    """With three, a turn has one barrier and not two."""
 
     def shared_bytes(self, heads: Heads) -> int:
         key_panels = _panels(heads.k)
         value_panels = _panels(heads.v)
-        tiles = QUERIES_OF_A_WARP * self.warps * key_panels + self.stages * self.keys * (key_panels + value_panels)
+        tiles = QUERIES_OF_A_WARP * self.warps * key_panels + 2 * self.keys * (key_panels + value_panels)
         partial_results = 32 * self.warps * 16 * (8 * value_panels + 1) if self.split_k > 1 else 0
         return max(_ROW_BYTES * tiles, partial_results)
 
@@ -68,8 +66,13 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
     code = Emitter(fast_math=True)
     batch, count, queries, head = heads.q.shape
     _, key_heads, keys, value_head = heads.v.shape
-    grid = (batch, count, dims.ceil_div(queries, QUERIES_OF_A_WARP * split.warps))
-    item, own_head, block = code.split(BLOCK, grid)
+    blocks = dims.ceil_div(queries, QUERIES_OF_A_WARP * split.warps)
+    grid = (batch, count, blocks)
+    if heads.past is None:
+        item, own_head, block = code.split(BLOCK, grid)
+    else:  # the last queries see the most keys, so they start first
+        item, block, own_head = code.split(BLOCK, (batch, blocks, count))
+        block = combine([block], [-1], blocks - 1)
     shared_head = Index.of(code.define("idx", f"({code.text(own_head)}) / {code.integer(count // key_heads)}"))
     assert isinstance(heads.q, Load)
     ctype = storage_type(heads.q.buffer.dtype)
@@ -103,7 +106,7 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
     arguments += [rows(heads.k, shared_head, filled), rows(heads.v, shared_head, filled)]
     arguments += [code.text(combine([block], [QUERIES_OF_A_WARP * split.warps])), reach]
     causal = str(heads.past is not None).lower()
-    options = f"{ctype}, {head}, {value_head}, {split.warps}, {split.keys}, {split.stages}, {split.split_k}, {causal}"
+    options = f"{ctype}, {head}, {value_head}, {split.warps}, {split.keys}, {split.split_k}, {causal}"
     factor = _only_factor(heads.score)
     attention = f"Attention<{options}, {str(bool(factor)).lower()}>{{{code.scalar(factor or 1, FLOAT32)}}}"
     code.line(f"DYNAMIC_SHARED(shared); {attention}.run({', '.join(arguments)}, shared, score, write);")

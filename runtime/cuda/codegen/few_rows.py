@@ -10,7 +10,7 @@ from onnx_opt.runtime.cuda.codegen.emitter import Emitter, Indices, Team, both
 from onnx_opt.runtime.cuda.codegen.products import launch_bounds
 from onnx_opt.runtime.cuda.codegen.scalars import register_type, storage_type
 from onnx_opt.runtime.cuda.codegen.source import BLOCK, LANE, Index, combine
-from onnx_opt.runtime.cuda.ir.expressions import NIBBLES, Apply, Buffer, Expr, Load, Scalar
+from onnx_opt.runtime.cuda.ir.expressions import NIBBLES, Buffer, Expr, Load, Scalar, views_in
 from onnx_opt.runtime.cuda.ir.launches import Kernel
 from onnx_opt.runtime.cuda.ir.sizes import ceil_div, divides, fixed
 from onnx_opt.runtime.cuda.ir.target import Target
@@ -80,13 +80,6 @@ def _is_in_whole_nibbles(weights: Expr) -> bool:
         return False
     zero = weights.children()[2]
     return zero.dtype in NIBBLES or (isinstance(zero, Scalar) and zero.value in range(-8, 16))
-
-
-def _views_in(expr: Expr) -> list[Load]:
-    """Those that are read at the expression's own index."""
-    if isinstance(expr, Apply):
-        return [*dict.fromkeys(view for operand in dict.fromkeys(expr.operands) for view in _views_in(operand))]
-    return [expr] if isinstance(expr, Load) and not expr.pending else []
 
 
 class _Writer:
@@ -207,7 +200,7 @@ class _Writer:
         code.width = 1
         if self._has_one_result:
             point = self._own_result(out)
-            for view in _views_in(epilogue):
+            for view in views_in(epilogue):
                 code.value(view, point)
 
     def _own_result(self, out: Load) -> list[Index]:
@@ -224,7 +217,7 @@ class _Writer:
         code.line(f"auto* staged = reinterpret_cast<{self._ctype}*>(shared + {self._partial_bytes});")
 
         def read_weights(cell: Indices, guard: str) -> None:
-            for view in _views_in(self._product.a):
+            for view in views_in(self._product.a):
                 if view.buffer.contents:
                     code.value(view, [Index.of(row), *cell])
 

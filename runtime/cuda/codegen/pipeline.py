@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -12,11 +13,11 @@ from onnx_opt.runtime.cuda.codegen.emitter import Emitter, both
 from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES, COLUMN_GROUP, Halo, Operands
 from onnx_opt.runtime.cuda.codegen.scalars import storage_type
 from onnx_opt.runtime.cuda.codegen.source import Index, combine
-from onnx_opt.runtime.cuda.ir.expressions import Buffer, Expr, Gather, Load, Scalar
+from onnx_opt.runtime.cuda.ir.expressions import NIBBLES, Buffer, Expr, Gather, Load, Scalar, views_in
 from onnx_opt.runtime.cuda.ir.launches import Kernel, arithmetic_of
 from onnx_opt.runtime.cuda.ir.movement import coordinates, identity
 from onnx_opt.runtime.cuda.ir.sizes import ceil_div, dense_strides, divides, fixed, round_up, typical
-from onnx_opt.runtime.cuda.ir.target import Target
+from onnx_opt.runtime.cuda.ir.target import REGISTERS, Target
 
 PATCH_SIDE = 8
 PATCH_ROWS = PATCH_SIDE * PATCH_SIDE
@@ -25,9 +26,8 @@ _GROUP_THREADS = 128
 _MOST_STAGES = 8
 _BARRIER_BYTES = 256
 _STAGE_ALIGNMENT = 1024
-_GROUPS_AT_ONCE = 4
-"""An epilogue reads all it needs for this many groups of columns, and then writes them."""
-KNOBS: dict[str, bool] = {}
+_LINE_BYTES = 128
+_LEAST_KEPT_STAGES = 3
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Pipelining:
     columns: int
     team: int = 1
     """How many consumers share a tile."""
+    teams: int = 2
+    """How many take turns. There are two consumers, or four."""
     cluster: int = 1
     patches: tuple[int, int, int] | None = None
     """If a stage holds pixels with their halo: how the tile's patches lie over planes, down and across."""
@@ -46,9 +48,14 @@ class Pipelining:
         return PATCH_ROWS * self.bands * self.team
 
     @property
-    def row_bytes(self) -> int:
-        """What a stage holds of the inner axis, for each tap."""
-        return 64 if self.patches else 128
+    def sums(self) -> int:
+        """Of each consumer's thread."""
+        return self.bands * self.columns // 2
+
+    @property
+    def spare_registers(self) -> int:
+        """What those leave it, at most."""
+        return (112 if self.team * self.teams == 4 else 232) - self.sums
 
     @property
     def sides(self) -> tuple[int, ...]:
@@ -65,35 +72,51 @@ class Ring:
 
     box: tuple[int, ...]
     """The pixels, or the rows, of the first operand in a stage."""
+    row_bytes: int
+    """What it holds of the inner axis, for each tap."""
     taps: int
-    a_bytes: int
     b_bytes: int
-    depth: Dim
+    depth: int
     """How many stages a tile takes."""
     grid: Shape
     """The tiles along each row axis."""
+    has_one_b: bool
+    """Whether all of a block's tiles have the same columns."""
 
     @staticmethod
     def of(operands: Operands, plan: Pipelining) -> Ring:
         box: tuple[int, ...] = (plan.rows,)
         taps = 1
-        depth = operands.tiles
+        row_bytes = 128
+        depth = fixed(operands.tiles)
         shape: Shape = (operands.rows,)
         if plan.patches and (halo := operands.halo):
             reaches = ((cells - 1) * gap for cells, gap in zip(halo.kernel[-2:], halo.dilations[-2:], strict=True))
             box = tuple(side + reach for side, reach in zip(plan.sides, (0, *reaches), strict=True))
             taps = math.prod(halo.kernel[-2:])
-            depth = math.prod(halo.kernel[:-2]) * _slices(halo, plan)
+            row_bytes = 64 if _pixel_bytes(halo) > warpgroups.STEP_BYTES else warpgroups.STEP_BYTES
+            depth = math.prod(halo.kernel[:-2]) * ceil_div(_pixel_bytes(halo), row_bytes)
             shape = operands.a.shape[1 : 1 + operands.row_rank]
         grid = (*shape[: -len(box)], *map(dims.ceil_div, shape[-len(box) :], plan.sides))
-        return Ring(box, taps, math.prod(box) * plan.row_bytes, taps * plan.columns * plan.row_bytes, depth, grid)
+        has_one_b = fixed(operands.b.shape[1]) <= plan.columns and plan.cluster == 1
+        return Ring(box, row_bytes, taps, taps * plan.columns * row_bytes, depth, grid, has_one_b)
+
+    @property
+    def a_bytes(self) -> int:
+        return math.prod(self.box) * self.row_bytes
 
     @property
     def a_room(self) -> int:
         return fixed(round_up(self.a_bytes, _STAGE_ALIGNMENT))
 
     def stages(self, target: Target) -> int:
-        return min(_MOST_STAGES, (target.shared_bytes - _BARRIER_BYTES) // (self.a_room + self.b_bytes))
+        most = min(_MOST_STAGES, (target.shared_bytes - _BARRIER_BYTES) // (self.a_room + self.b_bytes))
+        whole_tiles = most - most % self.depth
+        return whole_tiles if self.has_one_b and whole_tiles >= _LEAST_KEPT_STAGES else most
+
+    def keeps_b(self, target: Target) -> bool:
+        """Whether a stage gets the same second operand in each lap, which is then copied once."""
+        return self.has_one_b and self.stages(target) % self.depth == 0
 
 
 def applies(operands: Operands, target: Target) -> bool:
@@ -111,7 +134,7 @@ def is_boxed(operands: Operands, plan: Pipelining) -> bool:
     """Whether the copy engine brings the first operand too. It needs sizes that are known."""
     view = operands.halo.image if plan.patches and operands.halo else operands.a
     is_matrix = operands.row_rank == 1 and len(view.shape) == 3
-    return isinstance(view, Load) and _is_static(view) and (is_matrix or bool(plan.patches)) and not KNOBS.get("threads")
+    return isinstance(view, Load) and _is_static(view) and (is_matrix or bool(plan.patches))
 
 
 def kernel(
@@ -123,9 +146,8 @@ def kernel(
     return replace(result, split_k=plan.cluster, flops=operands.flops, arithmetic=arithmetic)
 
 
-def _slices(halo: Halo, plan: Pipelining) -> int:
-    """How many stages an image's channels take."""
-    return ceil_div(fixed(halo.image.shape[-1]) * halo.image.buffer.dtype.itemsize, plan.row_bytes)
+def _pixel_bytes(halo: Halo) -> int:
+    return fixed(halo.image.shape[-1]) * halo.image.buffer.dtype.itemsize
 
 
 def _is_static(view: Load) -> bool:
@@ -151,20 +173,24 @@ class _Writer:
         sum_type = "i32" if dtypes.is_integer(operands.a_type) else "float"
         stages = ring.stages(target)
         boxed = ring.a_bytes if is_boxed(operands, plan) else 0
-        options = (plan.bands, plan.columns, plan.team, plan.cluster, stages, ring.a_room, boxed)
+        keeps_b = str(ring.keeps_b(target)).lower()
+        options = (plan.bands, plan.columns, plan.team, plan.teams, plan.cluster, stages, ring.a_room, boxed)
         code.line(f"using Layout = Patches<{', '.join(map(str, self._layout()))}>;")
-        code.line(f"using P = Pipeline<{sum_type}, Layout, {', '.join(map(str, options))}>;")
+        code.line(f"using P = Pipeline<{sum_type}, Layout, {', '.join(map(str, options))}, {keeps_b}>;")
         code.line("P pipeline; DYNAMIC_SHARED(shared);")
         with code.block("const auto produce = [&](idx tile) {", "};"):
             self._write_copies()
+        with code.block("const auto prefetch = [&](idx tile) {", "};"):
+            self._write_prefetch(epilogue, out)
         with code.block(f"const auto finish = [&](idx tile, {sum_type} (&sums)[{plan.bands}][P::SUMS]) {{", "};"):
             self._write_epilogue(sums, epilogue, out)
         tiles = dims.volume(ring.grid) * self._column_tiles
         inner = self._halo.image.shape[-1] if self._halo else operands.b.shape[2]
-        steps = ceil_div(min(plan.row_bytes, fixed(inner) * self._itemsize), warpgroups.STEP_BYTES)
-        code.line(f"pipeline.run<{steps}>(shared, {code.integer(tiles)}, {ring.depth}, produce, Multiply(), finish);")
+        steps = ceil_div(min(self._ring.row_bytes, fixed(inner) * self._itemsize), warpgroups.STEP_BYTES)
+        arguments = f"shared, {code.integer(tiles)}, {ring.depth}, produce, Multiply(), prefetch, finish"
+        code.line(f"pipeline.run<{steps}>({arguments});")
         resident = max(target.multiprocessors // plan.cluster, 1)
-        threads = 3 * _GROUP_THREADS
+        threads = (1 + plan.team * plan.teams) * _GROUP_THREADS
         shared_bytes = stages * (ring.a_room + ring.b_bytes) + _BARRIER_BYTES
         types = [storage_type(operands.a_type), storage_type(operands.b.buffer.dtype), sum_type]
         return code.finish(
@@ -173,16 +199,16 @@ class _Writer:
             threads,
             header="pipeline.cuh",
             preamble=warpgroups.from_shared_memory(plan.columns, types, self._itemsize),
-            attributes=products.launch_bounds(target, threads, 168, shared_bytes, plan.cluster),
+            attributes=products.launch_bounds(target, threads, REGISTERS // threads, shared_bytes, plan.cluster),
             shared_bytes=shared_bytes,
         )
 
     def _layout(self) -> tuple[int, ...]:
         plan = self._plan
         if not self._halo or not plan.patches:
-            return plan.row_bytes, PATCH_SIDE, PATCH_SIDE, 1, 1, 1, 1, 1, 1
+            return self._ring.row_bytes, PATCH_SIDE, PATCH_SIDE, 1, 1, 1, 1, 1, 1
         pairs = (self._ring.box, plan.patches, self._halo.kernel, self._halo.dilations)
-        return plan.row_bytes, *(size for each in pairs for size in (each[-1], each[-2]))
+        return self._ring.row_bytes, *(size for each in pairs for size in (each[-1], each[-2]))
 
     def _corner(self) -> tuple[list[Index], str]:
         """The tile's first result along each row axis, and its first column."""
@@ -215,12 +241,12 @@ class _Writer:
         plan = self._plan
         a = self._operands.a
         with code.block(_copying("b"), "};"):
-            self._copy_weights("target", f"tile * {plan.row_bytes}", left)
+            self._copy_weights("target", f"tile * {self._ring.row_bytes}", left)
         if isinstance(a, Load) and is_boxed(self._operands, plan):
             with code.block(_copying("a"), "};"):
-                self._copy_box(a, (plan.rows,), ["0", top, f"tile * {plan.row_bytes}"])
+                self._copy_box(a, (plan.rows,), ["0", top, f"tile * {self._ring.row_bytes}"])
             return
-        each = _GROUP_THREADS * CHUNK_BYTES // plan.row_bytes
+        each = _GROUP_THREADS * CHUNK_BYTES // self._ring.row_bytes
         pixels = [f"threadIdx.x / 8 + {start}" for start in range(0, plan.rows, each)]
         places = [products.clamped(code, top, pixel, self._operands.rows, plan.sides[0]) for pixel in pixels]
         rows = [code.split(row, self._row_shape) for row, _ in places]
@@ -233,28 +259,27 @@ class _Writer:
     def _write_halo_copies(self, halo: Halo, corner: list[Index], left: str) -> None:
         """A stage holds a slice of the channels. Taps along the axes before the last two are stages of their own."""
         code = self._code
-        plan = self._plan
         ring = self._ring
-        steps = (*halo.kernel[:-2], _slices(halo, plan))
-        tap_bytes = fixed(halo.image.shape[-1]) * self._itemsize
+        tap_bytes = _pixel_bytes(halo)
+        steps = (*halo.kernel[:-2], ceil_div(tap_bytes, ring.row_bytes))
         with code.block(_copying("b"), "};"):
             outer, part = code.split("tile", (math.prod(steps[:-1]), steps[-1]))
-            start = code.text(combine([outer, part], [ring.taps * tap_bytes, plan.row_bytes]))
+            start = code.text(combine([outer, part], [ring.taps * tap_bytes, self._ring.row_bytes]))
             with code.block(f"LANES({ring.taps}) {{"):
                 self._copy_weights("target + lane * P::TAP_BYTES", f"{start} + lane * {tap_bytes}", left)
         with code.block(_copying("a"), "};"):
             *taps, part = code.split("tile", steps)
             moves = zip(corner[1:], (*taps, Index(), Index()), halo.dilations, halo.before, strict=True)
             first = [corner[0], *(combine([index, tap], [1, gap], -before) for index, tap, gap, before in moves)]
-            if is_boxed(self._operands, plan):
-                self._copy_box(halo.image, ring.box, [*map(code.text, first), f"({code.text(part)}) * {plan.row_bytes}"])
+            if is_boxed(self._operands, self._plan):
+                self._copy_box(halo.image, ring.box, [*map(code.text, first), f"({code.text(part)}) * {self._ring.row_bytes}"])
             else:
                 self._copy_pixels(halo.image, first, part)
 
     def _copy_pixels(self, image: Load, first: list[Index], part: Index) -> None:
         code = self._code
         box = self._ring.box
-        chunks = self._plan.row_bytes // CHUNK_BYTES
+        chunks = self._ring.row_bytes // CHUNK_BYTES
         beyond = tuple(size + 1 for size in image.shape)  # so that every coordinate is checked
         padded = Gather(image, beyond, coordinates(beyond, identity(len(beyond)), [0] * len(beyond)), Scalar(0, image.dtype))
         chunk = code.define("idx", f"threadIdx.x % {chunks}")
@@ -268,7 +293,7 @@ class _Writer:
     def _copy_box(self, view: Load, box: tuple[int, ...], corner: list[str]) -> None:
         """The last of `corner` counts bytes."""
         sides = (*[1] * (len(view.shape) - 1 - len(box)), *box)
-        tensor_map = self._code.tensor_map(view, sides, self._plan.row_bytes)
+        tensor_map = self._code.tensor_map(view, sides, self._ring.row_bytes)
         self._code.line(f"copy_box<1>(target, {tensor_map}, barrier, {', '.join(reversed(corner))});")
 
     def _copy_weights(self, target: str, inner: str, left: str) -> None:
@@ -278,23 +303,39 @@ class _Writer:
         groups = plan.columns // COLUMN_GROUP // plan.cluster
         shape = (dims.ceil_div(b.shape[1], COLUMN_GROUP), 4, 4, 2, b.shape[2])
         shuffled = b.moved(shape, [*(rows * b.strides[1] for rows in (COLUMN_GROUP, 2, 8, 1)), 1], b.offset)
-        if KNOBS.get("plain"):
-            plain = code.tensor_map(b, (1, groups * 32), plan.row_bytes)
-            code.line(f"copy_box<{plan.cluster}>({target}, {plain}, barrier, {inner}, {left} + blockIdx.y * {32*groups});")
-            return
-        tensor_map = code.tensor_map(shuffled, (groups, 4, 4, 2), plan.row_bytes)
+        tensor_map = code.tensor_map(shuffled, (groups, 4, 4, 2), self._ring.row_bytes)
         first = f"{left} / {COLUMN_GROUP} + blockIdx.y * {groups}"
         code.line(f"copy_box<{plan.cluster}>({target}, {tensor_map}, barrier, {inner}, 0, 0, 0, {first});")
+
+    def _write_prefetch(self, epilogue: Expr, out: Load) -> None:
+        """A residual is on its way to the cache during the products. The four threads of a row share out its lines."""
+        code = self._code
+        corner, left = self._corner()
+        code.width = 1
+        last = len(out.shape) - 1
+        for view in views_in(epilogue):
+            if view.strides[last] != 1 or view.axes == 1 << last or view.buffer.dtype in NIBBLES:
+                continue
+            line = _LINE_BYTES // view.buffer.dtype.itemsize
+            offset = f"threadIdx.x % 4 * {line}"
+            column, _ = products.clamped(code, left, offset, out.shape[last], fixed(out.shape[last]) + 1)
+            with code.block(f"if ({offset} < {self._plan.columns}) {{"):
+                for band, half in itertools.product(range(self._plan.bands), range(2)):
+                    row = code.split(self._owned_row(corner, band, half)[0], out.shape[:last])
+                    position = code.text(combine([*row, Index.of(column)], view.strides))
+                    code.line(f"prefetch_line({code.pointer(view)[0]} + ({position}));")
 
     def _write_epilogue(self, sums: Buffer, epilogue: Expr, out: Load) -> None:
         code = self._code
         plan = self._plan
         corner, left = self._corner()
         groups = range(plan.columns // COLUMN_GROUP)
-        for start in groups[::_GROUPS_AT_ONCE]:
+        # It reads all that it needs for several groups, as far as there are registers, and then writes them.
+        at_once = 4 if plan.spare_registers > 64 else 2
+        for start in groups[::at_once]:
             for band in range(plan.bands):
                 rows = [self._owned_row(corner, band, half) for half in range(2)]
-                tile = products.Owned(f"sums[{band}]", rows, left, plan.columns, groups[start : start + _GROUPS_AT_ONCE])
+                tile = products.Owned(f"sums[{band}]", rows, left, plan.columns, groups[start : start + at_once])
                 products.write_results(code, tile, sums, epilogue, out)
 
     def _owned_row(self, corner: list[Index], band: int, half: int) -> tuple[str, str]:

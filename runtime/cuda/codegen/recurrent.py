@@ -17,9 +17,9 @@ from onnx_opt.runtime.cuda.ir.sizes import ceil_div, fixed
 from onnx_opt.runtime.cuda.ir.target import Target
 
 COUNTERS = 48
-"""The elements that a queue's counters span."""
+"""The elements that a crew's counters span."""
 _HELD_TURNS = 8
-_TICKET_BYTES = 16
+_NOTICE_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ class Share:
     tiles: int
     parts: int
     rows: int
-    is_queued: bool
-    """Whether any block takes any task. Otherwise a cluster keeps the weights and its rows through all steps."""
+    has_crew: bool
+    """Whether blocks meet through counters in memory. Otherwise a cluster keeps the weights and its rows through all steps."""
 
     @property
     def threads(self) -> int:
@@ -98,11 +98,11 @@ class Share:
     def shared_bytes(self, layer: Recurrence) -> int:
         states = self.rows * (4 * self.parts * self.turns(layer) * CHUNK_BYTES | 64)
         sums = 4 * self.parts * self.rows * (16 * self.tiles + 4)
-        return states + sums + self.stored_bytes(layer) + _TICKET_BYTES
+        return states + sums + self.stored_bytes(layer) + _NOTICE_BYTES
 
 
 def kernel(layer: Recurrence, share: Share, counters: Load, target: Target, *, fast_math: bool) -> Kernel:
-    """`counters` must be zero, if the share is queued."""
+    """`counters` must be zero, if the share has a crew."""
     result = _Writer(layer, share, fast_math).write(counters, target)
     flops = 2 * layer.length * layer.batch * layer.weights.size
     return replace(result, flops=flops, arithmetic=arithmetic_of(layer.operands.buffer.dtype, tf32=False))
@@ -127,11 +127,10 @@ class _Writer:
         code.line("DYNAMIC_SHARED(shared); R block_state; block_state.shared = shared; follow_previous_kernel();")
         blocks = dims.volume(self._chains)
         cluster = 1
-        if share.is_queued:
+        if share.has_crew:
             tasks = blocks * share.slices(layer)
-            self._write_queue(counters, tasks)
-            # Blocks beyond one step's tasks fetch the next step's weights meanwhile.
-            blocks = min(target.multiprocessors, 2 * tasks) if isinstance(tasks, int) else target.multiprocessors
+            self._write_crew(counters, tasks)
+            blocks = min(target.multiprocessors, tasks) if isinstance(tasks, int) else target.multiprocessors
         else:
             cluster = share.slices(layer)
             self._write_cluster(cluster)
@@ -156,20 +155,23 @@ class _Writer:
             self._write_tick(direction, group, piece)
             code.line("sync_cluster();" if blocks > 1 else "__syncthreads();")
 
-    def _write_queue(self, counters: Load, tasks: Dim) -> None:
+    def _write_crew(self, counters: Load, tasks: Dim) -> None:
+        """A block that has only one task in each step keeps its weights."""
         code = self._code
         count = code.integer(tasks)
-        code.reach(2 * tasks * self._layer.length)
-        ticket = f"reinterpret_cast<u64*>(shared + {self._share.shared_bytes(self._layer) - _TICKET_BYTES})"
-        code.line(f"const Queue queue = {{{code.pointer(counters, written=True)[0]}, {ticket}}};")
-        with code.block(f"for (u64 taken; (taken = queue.take()) < u64({count}) * {self._ticks};) {{"):
-            code.line(f"const idx tick = uidx(taken) / uidx({count}), task = uidx(taken) % uidx({count});")
+        notice = f"reinterpret_cast<u32*>(shared + {self._share.shared_bytes(self._layer) - _NOTICE_BYTES})"
+        code.line(f"Crew crew = {{{code.pointer(counters, written=True)[0]}}}; crew.gather({notice});")
+        with (
+            code.block(f"for (idx tick = 0; tick < {self._ticks} && crew.rank < crew.size; ++tick) {{"),
+            code.block(f"for (idx task = crew.rank; task < {count}; task += crew.size) {{"),
+        ):
             direction, group, piece = code.split("task", (*self._chains, self._share.slices(self._layer)))
-            self._write_fetch(direction, piece)
-            code.line("queue.await(taken - task);")
+            with code.block(f"if (tick == 0 || crew.rank + crew.size < {count}) {{"):
+                self._write_fetch(direction, piece)
+            code.line(f"if (task == crew.rank) crew.await(u64(tick) * {count});")
             self._write_tick(direction, group, piece)
-            code.line("queue.finish<R::THREADS>();")
-        code.line("queue.leave();")
+            code.line("crew.finish<R::THREADS>();")
+        code.line("crew.leave();")
 
     def _write_fetch(self, direction: Index, piece: Index) -> None:
         code = self._code

@@ -18,7 +18,9 @@ from onnx_opt.runtime.cuda.driver.lending import Lender
 
 _PORTABLE = 1
 """cudaHostAllocPortable"""
-_MOST_THREADS = 4
+_MOST_THREADS = 8
+_LARGEST_PART = 2 << 20
+"""The first parts are on the bus while the later ones are copied."""
 _SMALLEST_PART = 1 << 20
 """In bytes. Waking a thread for less takes longer than the copy."""
 _SMALLEST_LENT = 64 << 10
@@ -32,8 +34,9 @@ def pinned(size: int) -> Array:
 
 def copy_in_parts(target: Array, source: Array) -> Iterator[tuple[int, int]]:
     """Copies on several threads, since one is far slower than the bus. Yields each part's start and size in bytes."""
-    count = min(_MOST_THREADS, os.cpu_count() or 1, source.nbytes // _SMALLEST_PART)
-    if count < 2 or not source.flags.c_contiguous:
+    threads = min(_MOST_THREADS, os.cpu_count() or 1, source.nbytes // _SMALLEST_PART)
+    count = max(threads, source.nbytes // _LARGEST_PART)
+    if threads < 2 or not source.flags.c_contiguous:
         target[...] = source
         yield 0, target.nbytes
         return

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnx_opt.rewriter import Constant, Graph, Tensor
 from onnx_opt.rewriter.errors import OnnxOptError
+from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.driver.device import ARRAY_TYPES, Device, missing_library
@@ -22,9 +23,10 @@ from onnx_opt.runtime.cuda.execution.runner import Runner
 from onnx_opt.runtime.cuda.ir.printing import printed
 from onnx_opt.runtime.cuda.ir.weights import Weights
 from onnx_opt.runtime.cuda.lowering.builder import Context
-from onnx_opt.runtime.engine import Binding
+from onnx_opt.runtime.engine import Binding, FiniteOutputs
 from onnx_opt.runtime.profile import KernelRecord
 
+_LEAST_SUMMED = 1 << 19
 _NARROW_TYPES = {"fp16": FLOAT16, "bf16": BFLOAT16}
 
 
@@ -53,6 +55,7 @@ class CudaEngine:
         self.graph = graph
         narrow = _NARROW_TYPES.get(precision or "")
         self._exchanged = FLOAT32 if keep_io_types or narrow is None else narrow
+        self._may_overflow = precision == "fp16"
         precise = [tensor.values for tensor in float32_tensors if isinstance(tensor, Constant)]
         context = Context(self.device.target, Weights(narrow, precise), narrow, precision == "tf32", float32_tensors)
         self._plans = PlanCache(self.device)
@@ -168,5 +171,14 @@ class CudaEngine:
 
     def _on_host(self, results: list[Value]) -> list[Value]:
         held = [value for value in results if self.device.holds(value)]
-        copies = iter(self.device.read(held) if held else ())
-        return [next(copies) if self.device.holds(value) else self._owned(value, False) for value in results]
+        sums = self._sums(held) if len(held) == len(results) else []
+        copies = iter(self.device.read([*held, *sums]) if held else ())
+        outputs = [next(copies) if self.device.holds(value) else self._owned(value, False) for value in results]
+        return FiniteOutputs(outputs) if sums and all(map(np.isfinite, copies)) else outputs
+
+    def _sums(self, results: list[Value]) -> list[Value]:
+        """Only finite numbers have a finite sum. For large results, the host takes longer to look than the run took."""
+        floats = [value for value in results if dtypes.is_float(value.dtype)]
+        if not self._may_overflow or any(value.dtype != FLOAT32 for value in floats):
+            return []
+        return [value.sum() for value in floats] if sum(value.size for value in floats) >= _LEAST_SUMMED else []

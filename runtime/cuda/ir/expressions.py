@@ -326,6 +326,15 @@ def pending_views(expr: Expr) -> list[Load]:
     return [part for part in walk(expr) if isinstance(part, Load) and part.pending] if expr.pending else []
 
 
+def views_in(root: Expr) -> list[Load]:
+    """Those in memory that are read at the expression's own index."""
+    found = [root.stored or root]
+    for expr in found:
+        operands = (each.stored or each for each in expr.operands) if isinstance(expr, Apply) else ()
+        found += [each for each in dict.fromkeys(operands) if each not in found]
+    return [expr for expr in found if isinstance(expr, Load) and not expr.pending]
+
+
 def buffers_read(*roots: Expr) -> set[Buffer]:
     return {part.buffer for root in roots for part in walk(root) if isinstance(part, Load)}
 

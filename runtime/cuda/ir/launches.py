@@ -42,7 +42,7 @@ class TensorMap(NamedTuple):
     strides: tuple[int, ...]
     """Of all axes but the first."""
     box: tuple[int, ...]
-    """What one copy takes. Its rows, of 64 or 128 bytes, are swizzled."""
+    """What one copy takes. Its rows, of 32, 64 or 128 bytes, are swizzled."""
 
 
 class FaultFlag:

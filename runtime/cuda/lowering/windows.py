@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +29,8 @@ from onnx_opt.runtime.cuda.lowering.sizes import as_shape
 from onnx_opt.runtime.cuda.schedule.products import Product
 
 _MOST_MERGED_CHANNELS = 128
+_LEAST_STEM_SIDE = 5
+_LEAST_STEM_ELEMENTS = 2**19
 _MOST_POOLED_CELLS = 64
 """One thread takes up to this many."""
 _FEW_POOLED_RESULTS = 2**16
@@ -182,8 +186,8 @@ def _planned(
     chunk = chunk_of(x_type)
     filters = w.shape[0]
     tf32 = uses_tf32(builder, w)
-    if has_kernel and is_weight(w) and (pixels := _pixels_in_a_chunk(x, groups, geometry, chunk)) > 1:
-        image, weights, geometry = _packed(builder, x, w, geometry, pixels, x_type, w_type)
+    if has_kernel and is_weight(w) and max(blocks := _pixel_blocks(builder, x, groups, geometry, x_type)) > 1:
+        image, weights, geometry = _packed(builder, x, w, geometry, blocks, x_type, w_type)
     else:
         if has_kernel:
             image = aligned(builder, x, x_type)
@@ -191,8 +195,7 @@ def _planned(
             image = x if isinstance(x, Load) and _is_dense(x, x_type) else builder.copy(x, x_type)
         padded_channels = round_up(w.shape[-1], chunk) if has_kernel and groups == 1 else w.shape[-1]
         if isinstance(w, Load) and is_weight(w):
-            padded = (round_up(filters, COLUMN_GROUP), *w.shape[1:-1], padded_channels)
-            weights = movement.narrow(repacked(w, "filters", w_type, padded, lambda values: values), 0, 0, filters)
+            weights = _filters(w, "filters", w_type, (*w.shape[1:-1], padded_channels), lambda values: values)
         else:
             longer = movement.padded_axis(operations.movable(builder, w), len(w.shape) - 1, padded_channels)
             weights = builder.copy(longer, w_type)
@@ -283,40 +286,60 @@ def _merged(w: Any, groups: int, count: int, dtype: DType) -> Load:
     return repacked(w, ("merged", groups, count), dtype, (*w.shape[:-1], count * channels), pack)
 
 
-def _pixels_in_a_chunk(x: Expr, groups: int, geometry: Geometry, chunk: int) -> int:
-    """An image's few channels waste most of a chunk. Where windows skip pixels, several can share one."""
+def _pixel_blocks(builder: Builder, x: Expr, groups: int, geometry: Geometry, dtype: DType) -> tuple[int, ...]:
+    """An image's few channels waste most of a chunk. Where windows skip pixels, a block of them can be one pixel."""
+    blocks = [1] * len(geometry.kernel)
     if groups != 1 or geometry.dilations[-1] != 1 or not isinstance(geometry.before[-1], int):
-        return 1
-    room = max(chunk // fixed(x.shape[-1]), 1)
-    return math.gcd(geometry.strides[-1], 1 << (room.bit_length() - 1))
+        return tuple(blocks)
+    room = max(chunk_of(dtype) // fixed(x.shape[-1]), 1)
+    blocks[-1] = math.gcd(geometry.strides[-1], 1 << (room.bit_length() - 1))
+    # Large windows that then move by one along both axes can share a halo.
+    is_stem = blocks == [1, 2] and geometry.strides == (2, 2) and min(geometry.kernel) >= _LEAST_STEM_SIDE
+    has_halo = builder.context.target.has_warpgroups and dtype != FLOAT32 and dims.is_static(geometry.before)
+    if is_stem and has_halo and geometry.dilations[0] == 1 and builder.env.hint(x.size) >= _LEAST_STEM_ELEMENTS:
+        blocks[0] = 2
+    return tuple(blocks)
 
 
 def _packed(
-    builder: Builder, x: Expr, w: Any, geometry: Geometry, pixels: int, x_type: DType, w_type: DType
+    builder: Builder, x: Expr, w: Any, geometry: Geometry, blocks: tuple[int, ...], x_type: DType, w_type: DType
 ) -> tuple[Load, Load, Geometry]:
-    chunk = chunk_of(x_type)
-    shift = -fixed(geometry.before[-1]) % pixels
-    width = ceil_div(geometry.kernel[-1] + shift, pixels)
-    chunks = dims.ceil_div(x.shape[-2], pixels)
-    whole = (*x.shape[:-2], pixels * chunks, chunk // pixels)
-    stored = builder.copy(movement.padded(operations.movable(builder, x), [0] * len(whole), whole), x_type)
-    shape = (*x.shape[:-2], chunks, chunk)
+    room = chunk_of(x_type) // blocks[-1]
+    rank = len(blocks)
+    shifts = [-fixed(before) % block if block > 1 else 0 for before, block in zip(geometry.before, blocks, strict=True)]
+    kernel = tuple(map(ceil_div, map(operator.add, geometry.kernel, shifts), blocks))
+    sizes = tuple(map(dims.ceil_div, x.shape[1:-1], blocks))
+    depth = math.prod(blocks) * room
+    order = [0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1]
+    whole = (x.shape[0], *map(operator.mul, sizes, blocks), room)
+    padded = movement.padded(operations.movable(builder, x), [0] * len(whole), whole)
+    sources: list[movement.Source] = [(0, 1), *_moves(blocks, 1), *_moves([1] * (rank + 1), 1)]
+    stored = builder.copy(movement.remap(padded, (x.shape[0], *sizes, *blocks, room), sources), x_type)
+    shape = (x.shape[0], *sizes, depth)
 
     def pack(values: Array) -> Array:
-        packed = np.zeros((*values.shape[:-2], pixels * width, chunk // pixels), values.dtype)
-        packed[..., shift : shift + values.shape[-2], : values.shape[-1]] = values
-        return packed.reshape(*values.shape[:-2], width, chunk)
+        packed = np.zeros((len(values), *map(operator.mul, kernel, blocks), room), values.dtype)
+        starts = (0, *shifts, 0)
+        packed[tuple(map(slice, starts, map(operator.add, starts, values.shape)))] = values
+        split = packed.reshape(len(values), *itertools.chain(*zip(kernel, blocks, strict=True)), room)
+        return split.transpose(order).reshape(len(values), *kernel, depth)
 
     return (
         stored.moved(shape, dense_strides(shape), 0),
-        repacked(w, ("packed", pixels, shift), w_type, (*w.shape[:-2], width, chunk), pack),
+        _filters(w, ("packed", blocks, *shifts), w_type, (*kernel, depth), pack),
         replace(
             geometry,
-            kernel=(*geometry.kernel[:-1], width),
-            strides=(*geometry.strides[:-1], geometry.strides[-1] // pixels),
-            before=(*geometry.before[:-1], (geometry.before[-1] + shift) // pixels),
+            kernel=kernel,
+            strides=tuple(map(operator.floordiv, geometry.strides, blocks)),
+            before=tuple(map(operator.floordiv, map(operator.add, geometry.before, shifts), blocks)),
         ),
     )
+
+
+def _filters(w: Load, name: Hashable, dtype: DType, shape: Shape, pack: Callable[[Array], Array]) -> Load:
+    """The filters repacked, each in this shape. Zeros follow, for kernels that take whole groups of them."""
+    stored = repacked(w, name, dtype, (round_up(w.shape[0], COLUMN_GROUP), *shape), pack)
+    return movement.narrow(stored, 0, 0, w.shape[0])
 
 
 def _by_reduction(builder: Builder, x: Expr, w: Expr, groups: int, geometry: Geometry, dtype: DType) -> Expr:

@@ -16,6 +16,7 @@ from onnx_opt.runtime.cuda.schedule.choices import Candidate, Choice, Options, P
 
 _FEW_WARPS = 4
 _MANY_WARPS = 8
+_MANY_KEYS = 1024
 
 
 def choice(options: Options, heads: Heads, view: Load, expr: Expr, out: Load) -> Choice:
@@ -65,4 +66,8 @@ def _splits(heads: Heads, target: Target, point: Point) -> list[Split]:
     if target.has_warpgroups and batch * count * ceil_div(queries, queries_of_a_block) < 3 * target.multiprocessors:
         turns = ceil_div(point(heads.k.shape[2]), smallest.keys)
         found += [replace(split, split_k=split_k) for split in found for split_k in (2, 3, 4) if split_k <= turns]
+    elif target.has_warpgroups and point(heads.k.shape[2]) >= _MANY_KEYS:
+        longer = replace(smallest, keys=2 * smallest.keys)
+        if 3 * longer.shared_bytes(heads) <= target.shared_bytes:
+            found.append(longer)
     return found

@@ -18,6 +18,8 @@ from onnx_opt.runtime.cuda.schedule.choices import Choice, Options, only
 
 _LEAST_TURNS = 2
 _HELD_WORDS = 64
+_NIBBLES = 32
+"""In one load."""
 
 
 def choice(options: Options, product: FewRows, expr: Expr, out: Load) -> Choice:
@@ -39,7 +41,14 @@ def _share(product: FewRows, target: Target) -> Share:
     blocks = fixed(product.weights[0].shape[0]) * len(product.weights) // 16
     # Each block reads all the rows, which then weigh as much as 16 columns of weights.
     lines = 4 if rows > 8 and blocks >= 4 * target.multiprocessors else 2
-    pieces = inner // min(map(few_rows.span_of, product.weights))
+    span = min(map(few_rows.span_of, product.weights))
+    pieces = inner // span
+    if span == _NIBBLES and rows <= few_rows.MOST_STAGED_ROWS:
+        # So few bytes take less time than a second wave of blocks would, or a thread's second turn.
+        if blocks >= 4 * target.multiprocessors:
+            return Share(4 if pieces <= _NIBBLES * 4 else 8, 4, _HELD_WORDS)
+        if blocks <= 2 * target.multiprocessors and pieces >= 4 * 16:
+            return Share(16, 2, _HELD_WORDS)
     most = 16 if blocks <= target.multiprocessors else 8
     warps = next((warps for warps in (most, 8) if pieces >= 4 * warps * _LEAST_TURNS), 4)
     return Share(warps, lines, _HELD_WORDS if rows <= 8 else _HELD_WORDS // 2)

@@ -3,67 +3,88 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onnx_opt.rewriter.ir import dims
 from onnx_opt.runtime.cuda.codegen import pipeline, warpgroups
 from onnx_opt.runtime.cuda.codegen.pipeline import LONGEST_BOX_SIDE, Pipelining, Ring
 from onnx_opt.runtime.cuda.codegen.products import COLUMN_GROUP, Operands
-from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div, fixed, round_up
+from onnx_opt.runtime.cuda.ir.expressions import Expr
+from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div, degrees, fixed, round_up
 from onnx_opt.runtime.cuda.ir.target import Target
 
 LEAST_MULTIPLICATIONS = 2**28
 _CANDIDATES = 3
+_CANDIDATES_FOR_A_RANGE = 1
+_WORTH_TIMING = 1.12
+"""Times the best one's estimate."""
 _WIDTHS = (32, 64, 96, 128, 160, 192, 256)
-_MOST_SUMS = 192
-_MOST_SUMS_BY_THREADS = 128
-"""These are for a thread. A producer whose threads copy needs registers too."""
-# In clocks: what the L2 cache delivers to a multiprocessor, what shared memory does, and an epilogue's time for a sum.
-_CACHE_BYTES = 40
+_CONSUMERS = ((1, 2), (2, 1), (2, 2))
+"""In a team, and how many teams."""
+_LEAST_STAGES = 3
+_LEAST_SPARE_REGISTERS = 40
+_SPARE_REGISTERS_BY_THREADS = 104
+"""A producer whose threads copy takes some of them."""
+# Fitted to an H100. These are bytes in a clock: of shared memory, and of copies of rows, of pixels and by threads.
 _SHARED_BYTES = 128
-_EPILOGUE_CLOCKS = 16
+_ROW_BYTES = 72
+_PIXEL_BYTES = 33
+_GATHERED_BYTES = 26
+# These are clocks: for each of a thread's sums in an epilogue, and to start a cluster.
+_EPILOGUE_CLOCKS = 10
+_OPERATION_CLOCKS = 1.5
+_CLUSTER_CLOCKS = 1500
 
 
-def pipelinings(operands: Operands, target: Target, point: Point) -> list[Pipelining]:
+def pipelinings(operands: Operands, epilogue: Expr, target: Target, point: Point) -> list[Pipelining]:
     """The few that are best for these sizes, the very best first."""
     if not pipeline.applies(operands, target) or point(operands.rows * operands.b.size) < LEAST_MULTIPLICATIONS:
         return []
-    ranked = sorted(_possible(operands, target), key=lambda plan: _clocks(operands, plan, target, point))
+    clocks = {plan: _clocks(operands, epilogue, plan, target, point) for plan in _possible(operands, target)}
+    least = min(clocks.values())
     kinds: dict[Pipelining, Pipelining] = {}
-    for plan in ranked:
-        kinds.setdefault(replace(plan, patches=plan.patches and (1, 1, 1)), plan)
-    return [*kinds.values()][:_CANDIDATES]
+    for plan in sorted(clocks, key=clocks.__getitem__):
+        if clocks[plan] <= _WORTH_TIMING * least:
+            kinds.setdefault(replace(plan, cluster=1, patches=plan.patches and (1, 1, 1)), plan)
+    return [*kinds.values()][: _CANDIDATES_FOR_A_RANGE if degrees(operands.rows) else _CANDIDATES]
 
 
 def _possible(operands: Operands, target: Target) -> Iterator[Pipelining]:
     whole = fixed(round_up(operands.b.shape[1], COLUMN_GROUP))
-    widths = [width for width in _WIDTHS if width < whole + COLUMN_GROUP]
-    for bands, columns, team in itertools.product((1, 2, 4), widths, (1, 2)):
-        if bands * columns // 2 > _MOST_SUMS:
+    widths = [width for width in _WIDTHS if width <= whole]
+    for bands, columns, consumers in itertools.product((1, 2, 4), widths, _CONSUMERS):
+        plain = Pipelining(bands, columns, *consumers)
+        if plain.spare_registers < _LEAST_SPARE_REGISTERS:
             continue
-        plain = Pipelining(bands, columns, team)
         plans = [plain, replace(plain, cluster=2)] if columns % (2 * COLUMN_GROUP) == 0 else [plain]
         if operands.halo:
-            layouts = itertools.product((1, 2, 4, 8), repeat=3)
-            plans += [replace(plain, patches=(p, d, a)) for p, d, a in layouts if p * d * a == bands * team]
+            plans += [replace(plain, patches=patches) for patches in _layouts(bands * plain.team)]
         for plan in plans:
-            ring = Ring.of(operands, plan)
-            has_registers = bands * columns // 2 <= _MOST_SUMS_BY_THREADS or pipeline.is_boxed(operands, plan)
-            if has_registers and max(ring.box) <= LONGEST_BOX_SIDE and ring.stages(target) >= (2 if plan.patches else 3):
-                yield plan
+            if plan.spare_registers >= _SPARE_REGISTERS_BY_THREADS or pipeline.is_boxed(operands, plan):
+                ring = Ring.of(operands, plan)
+                if max(ring.box) <= LONGEST_BOX_SIDE and ring.stages(target) >= _LEAST_STAGES:
+                    yield plan
 
 
-def _clocks(operands: Operands, plan: Pipelining, target: Target, point: Point) -> float:
+def _layouts(patches: int) -> list[tuple[int, int, int]]:
+    sides = itertools.product((1, 2, 4, 8), (1, 2), (1, 2, 4))
+    return [(planes, down, across) for planes, down, across in sides if planes * down * across == patches]
+
+
+def _clocks(operands: Operands, epilogue: Expr, plan: Pipelining, target: Target, point: Point) -> float:
     ring = Ring.of(operands, plan)
-    tiles = point(dims.volume(ring.grid)) * ceil_div(fixed(operands.b.shape[1]), plan.columns)
+    tiles = math.prod(map(point, ring.grid)) * ceil_div(fixed(operands.b.shape[1]), plan.columns)
     turns = ceil_div(tiles, max(target.multiprocessors // plan.cluster, 1))
-    instructions = plan.bands * plan.team * ring.taps * plan.row_bytes // warpgroups.STEP_BYTES
+    instructions = plan.bands * plan.team * ring.taps * ring.row_bytes // warpgroups.STEP_BYTES
+    b_bytes = 0 if ring.keeps_b(target) else ring.b_bytes
     read = instructions * (pipeline.PATCH_ROWS + plan.columns) * warpgroups.STEP_BYTES
-    copying = (ring.a_bytes + ring.b_bytes / plan.cluster) / _CACHE_BYTES
-    stage = max(instructions * plan.columns / 2, read / _SHARED_BYTES, copying) + copying / 8
-    loop = point(ring.depth) * stage
-    epilogue = _EPILOGUE_CLOCKS * plan.bands * plan.columns / 2
-    if plan.team == 1:
-        return copying + max(turns * loop + epilogue, ceil_div(turns, 2) * (loop + epilogue))
-    return copying + turns * (loop + 1.5 * epilogue)
+    copying = (ring.a_bytes + b_bytes / plan.cluster) / (_PIXEL_BYTES if plan.patches else _ROW_BYTES)
+    if not pipeline.is_boxed(operands, plan):
+        copying = max(copying, ring.a_bytes / _GATHERED_BYTES)
+    limits = (instructions * plan.columns / 2, (read + 0.6 * (ring.a_bytes + b_bytes)) / _SHARED_BYTES, copying)
+    loop = ring.depth * (max(limits) + copying / 16)
+    # A second warp on each scheduler hides some of the first one's waits.
+    finishing = (_EPILOGUE_CLOCKS + _OPERATION_CLOCKS * epilogue.cost) * plan.sums * (1 if plan.team == 1 else 1.3)
+    start = (ring.a_bytes + ring.b_bytes) / _ROW_BYTES + _CLUSTER_CLOCKS * (plan.cluster - 1)
+    return start + max(turns * loop + finishing, ceil_div(turns, plan.teams) * (loop + finishing))

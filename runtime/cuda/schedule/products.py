@@ -29,6 +29,7 @@ from onnx_opt.runtime.cuda.ir.expressions import (
 )
 from onnx_opt.runtime.cuda.ir.launches import Activation, Kernel, LibraryCall, MatmulCall
 from onnx_opt.runtime.cuda.ir.sizes import Point, dense_strides, typical
+from onnx_opt.runtime.cuda.ir.target import Target
 from onnx_opt.runtime.cuda.ir.weights import repacked
 from onnx_opt.runtime.cuda.schedule.choices import Candidate, Choice, Options, Parts
 from onnx_opt.runtime.cuda.schedule.epilogues import Epilogue, largest_epilogue, replaced
@@ -38,6 +39,9 @@ from onnx_opt.runtime.cuda.schedule.tilings import tilings
 
 FEW_ROWS = 4
 """Up to this many, the time goes into reading the weights."""
+_SURELY_PIPELINED = 2**32
+_LONG_STAGES = 8
+_TALL = 2048
 
 MakeCall = Callable[[Load, Load, Load | None, Load | None, Activation], LibraryCall | None]
 """Takes the first operand, the result, the bias, the residual and the activation."""
@@ -86,6 +90,17 @@ def choice(options: Options, product: Product, view: Load, expr: Expr, out: Load
     )
 
 
+def _best(operands: Operands, epilogue: Expr, target: Target, point: Point) -> list[Tiling | Pipelining]:
+    """Each is a kernel to compile. The pipeline wins once there is much to multiply for each result."""
+    tiled = tilings(operands, target, point)
+    pipelined = pipelinings(operands, epilogue, target, point)
+    if not pipelined or point(operands.rows * operands.b.size) < _SURELY_PIPELINED // 4:
+        return [*tiled, *pipelined[:2]]
+    is_long = point(operands.tiles) >= _LONG_STAGES and point(operands.rows * operands.b.size) >= _SURELY_PIPELINED
+    is_tall = point(operands.rows) >= _TALL
+    return [*pipelined, *tiled[: 1 if is_long and is_tall else 2]]
+
+
 class _Writer:
     def __init__(self, options: Options, product: Product, view: Load, expr: Expr, out: Load) -> None:
         self._options = options
@@ -100,8 +115,7 @@ class _Writer:
         if product.by_teams and point(product.rows) <= FEW_ROWS:
             own["teams"] = self._by_teams
         if product.has_own_kernel:
-            target = self._options.target
-            best = [*tilings(product.operands, target, point), *pipelinings(product.operands, target, point)]
+            best = _best(product.operands, self._expr, self._options.target, point)
             own |= {repr(tiling): functools.partial(self._by_own_kernel, tiling) for tiling in best}
             if product.operands.raw or product.operands.packed:
                 own[f"staged {best[0]}"] = functools.partial(self._by_own_kernel, best[0], staged=True)

@@ -19,6 +19,10 @@ from onnx_opt.runtime.cuda.schedule.loops import usual_kernel
 
 _COUNT = np.dtype(np.uint64)
 _MOST_WARPS = 16
+_MOST_SHORT_WARPS = 32
+_SHORT_TURNS = 4
+"""Warps with this few need so few registers that a block can have more of them."""
+_PARTS = (1, 2, 3, 4, 6, 8, 16)
 _ROWS = {2: (8, 16, 32), 4: (1, 2, 4, 8, 16)}
 """By the operands' bytes."""
 _LONGEST_TIMED = 1024
@@ -29,7 +33,7 @@ _WORTH_TIMING = 2
 # Estimates. A block's meeting with the others takes these many clocks, and it reads these many bytes in a clock.
 _BLOCK_CLOCKS = 600
 _CLUSTER_CLOCKS = 1200
-_QUEUE_CLOCKS = 3000
+_CREW_CLOCKS = 3000
 _CACHE_BYTES = 32
 _SHARED_BYTES = 128
 _CLUSTERED_SHARE = 0.9
@@ -47,7 +51,7 @@ def choice(options: Options, layer: Recurrence) -> Choice:
 
     def parts(share: Share) -> Parts:
         kernel = options.memo.kernel(recurrent.kernel, layer, share, counters, target, fast_math=options.fast_math)
-        if share.is_queued:
+        if share.has_crew:
             return [usual_kernel(options, Scalar(0, _COUNT, counters.shape), counters), kernel]
         return [kernel]
 
@@ -57,8 +61,8 @@ def choice(options: Options, layer: Recurrence) -> Choice:
         best = ranked[:1]
         if point(layer.length) <= _LONGEST_TIMED:
             close = [share for share in ranked if clocks(share) <= _WORTH_TIMING * clocks(ranked[0])]
-            for is_queued in (False, True):
-                best += [share for share in close if share.is_queued == is_queued][:_CANDIDATES_OF_A_KIND]
+            for has_crew in (False, True):
+                best += [share for share in close if share.has_crew == has_crew][:_CANDIDATES_OF_A_KIND]
         return {repr(share): functools.partial(parts, share) for share in best}
 
     phases = list(itertools.chain(*layer.phases))
@@ -74,17 +78,15 @@ def choice(options: Options, layer: Recurrence) -> Choice:
 
 def _shares(layer: Recurrence, target: Target) -> Iterator[Share]:
     largest_cluster = MOST_CLUSTER_BLOCKS if target.has_warpgroups else 1
-    for tiles, parts, rows in itertools.product(range(1, _MOST_WARPS + 1), (1, 2, 4, 8, 16), _ROWS[layer.itemsize]):
-        share = Share(tiles, parts, rows, is_queued=True)
+    for tiles, parts, rows in itertools.product(range(1, _MOST_WARPS + 1), _PARTS, _ROWS[layer.itemsize]):
+        share = Share(tiles, parts, rows, has_crew=True)
         has_thread_for_each_cell = share.units(layer) * rows <= share.threads
-        if (
-            tiles * parts <= _MOST_WARPS
-            and has_thread_for_each_cell
-            and share.shared_bytes(layer) <= target.shared_bytes
-        ):
+        is_short = share.turns(layer) <= _SHORT_TURNS and layer.itemsize == 2
+        has_registers = tiles * parts <= (_MOST_SHORT_WARPS if is_short else _MOST_WARPS)
+        if has_registers and has_thread_for_each_cell and share.shared_bytes(layer) <= target.shared_bytes:
             yield share
             if share.slices(layer) <= largest_cluster:
-                yield Share(tiles, parts, rows, is_queued=False)
+                yield Share(tiles, parts, rows, has_crew=False)
 
 
 def _clocks(layer: Recurrence, batch: int, target: Target, share: Share) -> float:
@@ -95,9 +97,10 @@ def _clocks(layer: Recurrence, batch: int, target: Target, share: Share) -> floa
     # A warp's turn with one pass of rows takes about 4 clocks of the multiprocessor, and its turns follow one another.
     clocks = turns * (4 * passes * share.tiles * share.parts + 40) + 4 * share.parts * layer.gates
     clocks += share.rows * layer.chunks * CHUNK_BYTES // _CACHE_BYTES + share.stored_bytes(layer) // _SHARED_BYTES
-    if share.is_queued:
-        clocks += 2 * turns * share.threads * CHUNK_BYTES // _CACHE_BYTES
-        return _QUEUE_CLOCKS + ceil_div(chains * slices, target.multiprocessors) * (clocks + _BLOCK_CLOCKS)
+    if share.has_crew:
+        if chains * slices > target.multiprocessors:  # the weights are read again in each step
+            clocks += 2 * turns * share.threads * CHUNK_BYTES // _CACHE_BYTES
+        return _CREW_CLOCKS + ceil_div(chains * slices, target.multiprocessors) * (clocks + _BLOCK_CLOCKS)
     if slices == 1:
         return ceil_div(chains, target.multiprocessors) * (clocks + _BLOCK_CLOCKS)
     resident = max(int(_CLUSTERED_SHARE * target.multiprocessors) // slices, 1)

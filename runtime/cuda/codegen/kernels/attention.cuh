@@ -29,7 +29,7 @@ struct Panels {
 // A turn takes KEYS keys, and the blocks of a cluster share the turns if SPLIT_K > 1.
 // With CAUSAL, query i sees the keys up to i + past. If SCALED, the scores are only multiplied by a positive `factor`,
 // which then joins the exponential's own multiplication.
-template <class T, int HEAD, int VALUE_HEAD, int WARPS, int KEYS, int STAGES, int SPLIT_K, bool CAUSAL, bool SCALED>
+template <class T, int HEAD, int VALUE_HEAD, int WARPS, int KEYS, int SPLIT_K, bool CAUSAL, bool SCALED>
 struct Attention {
   static constexpr int QUERIES = 16 * WARPS, THREADS = 32 * WARPS;
   using Q = Panels<QUERIES, HEAD>;
@@ -64,12 +64,11 @@ struct Attention {
     Q::template copy<THREADS>(q_tile, q, top);
     fetch(first_key, stages);
     fetch(first_key + SPLIT_K * KEYS, stages + STAGE);
-    int turn = 0, previous = 2;
-    _Pragma("unroll 1") for (idx key = first_key; key < seen; key += SPLIT_K * KEYS, previous = turn, turn = (turn + 1) % STAGES) {
+    int turn = 0;
+    _Pragma("unroll 1") for (idx key = first_key; key < seen; key += SPLIT_K * KEYS, turn ^= 1) {
       const u32 stage = stages + turn * STAGE;
       await_copies<1>();
       publish_tiles();
-      if (STAGES == 3) fetch(key + 2 * SPLIT_K * KEYS, stages + previous * STAGE);
       if (group_query < q.count && (!CAUSAL || key < group_query + 64 + past)) {
         float scores[KEYS / 2];
         multiply_keys(scores, q_tile, stage);
@@ -86,10 +85,11 @@ struct Attention {
         exponentiate(scores);
         add_values(scores, stage + K::BYTES);
       }
-      if (STAGES == 2) __syncthreads(), fetch(key + 2 * SPLIT_K * KEYS, stage);
+      __syncthreads();
+      fetch(key + 2 * SPLIT_K * KEYS, stage);
     }
     await_copies<0>();
-    if (SPLIT_K > 1) __syncthreads();  // all copies and products must end before their space is reused
+    if (first_key >= seen) __syncthreads();  // the queries' copies must land before their space is reused
     if constexpr (SPLIT_K > 1)
       if (!join_parts(shared)) return;
     finish(first_query, q.count, write);

@@ -210,12 +210,13 @@ template <int LOWEST> DEVICE i32 quantize(float steps, i32 zero) {
 DEVICE float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.7071067811865476f)); }
 DEVICE float gelu_argument(float x) { return x * (0.7978845608028654f + 0.035677408136300125f * x * x); }
 DEVICE float gelu_tanh(float x) { return 0.5f * x * (1 + tanhf(gelu_argument(x))); }
+DEVICE float half_gated(float x, float argument) { return 0.5f * x + 0.5f * x * fast_tanh(argument); }
 // A fit that stays within 3e-5 of the exact function.
 DEVICE float fast_gelu(float x) {
   const float square = fminf(x * x, 36);
-  return x * fast_reciprocal(1 + fast_exp2(x * (-2.30109058f + square * (-0.10680373f + square * 0.0010188161f))));
+  return half_gated(x, x * (0.79749722f + square * (0.03701535f - square * 0.00035309475f)));
 }
-DEVICE float fast_gelu_tanh(float x) { return x * fast_reciprocal(1 + fast_exp(-2 * gelu_argument(x))); }
+DEVICE float fast_gelu_tanh(float x) { return half_gated(x, gelu_argument(x)); }
 
 struct add_of { template <class T> DEVICE T operator()(T a, T b) const { return a + b; } };
 struct multiply_of { template <class T> DEVICE T operator()(T a, T b) const { return a * b; } };

@@ -1,7 +1,7 @@
 // Large products and convolutions on Hopper. A block stays on its multiprocessor and takes tile after tile.
 //
-// One warpgroup, the producer, fills a ring of stages in shared memory. Two consumers multiply them. A TEAM of two
-// shares each tile. Otherwise they take turns, so that one's epilogue runs while the other has the tensor cores.
+// One warpgroup, the producer, fills a ring of stages in shared memory. The others, the consumers, multiply them. A
+// TEAM of those shares each tile. Two TEAMS take turns, so that one's epilogue runs while the other has the tensor cores.
 // The blocks of a CLUSTER have the same columns, and each copies its share of the second operand for all of them.
 #pragma once
 #include "common.cuh"
@@ -26,35 +26,41 @@ struct Patches {
 };
 
 // A consumer has BANDS patches of COLUMNS sums. A_BYTES is what the copy engine brings of the first operand, or zero
-// if the producer's threads copy it.
-template <class Sum, class Layout, int BANDS, int COLUMNS, int TEAM, int CLUSTER, int STAGES, int A_ROOM, int A_BYTES>
+// if the producer's threads copy it. With KEEPS_B, each lap of the ring has the same second operand.
+template <class Sum, class Layout, int BANDS, int COLUMNS, int TEAM, int TEAMS, int CLUSTER, int STAGES, int A_ROOM,
+          int A_BYTES, bool KEEPS_B>
 struct Pipeline {
   static constexpr int SUMS = COLUMNS / 2, TAP_BYTES = COLUMNS * Layout::CHUNKS * 16, B_BYTES = Layout::TAPS * TAP_BYTES;
   static constexpr int STAGE_BYTES = A_ROOM + B_BYTES;
   static constexpr bool BY_THREADS = A_BYTES == 0;
+  static constexpr int PRODUCER_REGISTERS = TEAM * TEAMS == 4 ? 32 : BY_THREADS ? 104 : 40;
+  static constexpr int CONSUMER_REGISTERS = TEAM * TEAMS == 4 ? 112 : BY_THREADS ? 200 : 232;
 
   u32 base;
   int stage = 0, lap = 0;
   int member = 0;
+  bool has_b = false;
 
   DEVICE u32 filled(int at) const { return base + STAGES * STAGE_BYTES + 8 * at; }
   DEVICE u32 emptied(int at) const { return filled(STAGES + at); }
-  DEVICE u32 turn_of(int consumer) const { return filled(2 * STAGES + consumer); }
+  DEVICE u32 turn_of(int team) const { return filled(2 * STAGES + team); }
   DEVICE void advance() {
-    if (++stage == STAGES) stage = 0, lap ^= 1;
+    if (++stage == STAGES) stage = 0, lap ^= 1, has_b = KEEPS_B;
   }
 
   // As in product.cuh, but the copy engine shuffles the columns.
   DEVICE int owned_patch(int band) const { return member * BANDS + band; }
   static DEVICE int owned_row(int half) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
 
-  // `produce(tile)` calls `fill`, and `finish(tile, sums)` writes the results. Each tile takes `depth` stages.
-  template <int STEPS, class Produce, class Multiply, class Finish>
-  DEVICE void run(u8* shared, idx tiles, int depth, Produce produce, Multiply warpgroup_mma, Finish finish) {
+  // `produce(tile)` calls `fill`, and `finish(tile, sums)` writes the results, for which `prefetch(tile)` prepares.
+  // Each tile takes `depth` stages.
+  template <int STEPS, class Produce, class Multiply, class Prefetch, class Finish>
+  DEVICE void run(u8* shared, idx tiles, int depth, Produce produce, Multiply warpgroup_mma, Prefetch prefetch,
+                  Finish finish) {
     base = shared_address(shared);
     if (threadIdx.x == 0) {
       LANES(STAGES) init_barrier(filled(lane), BY_THREADS ? 129 : 1), init_barrier(emptied(lane), 4 * TEAM * CLUSTER);
-      LANES(2) init_barrier(turn_of(lane), 4);
+      LANES(2) init_barrier(turn_of(lane), 4 * TEAM);
       publish_barriers();
     }
     release_next_kernel();
@@ -62,14 +68,14 @@ struct Pipeline {
     await_previous_kernel();
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // tells the compiler that a warp agrees on it
     if (group == 0) {
-      give_registers<BY_THREADS ? 104 : 40>();
+      give_registers<PRODUCER_REGISTERS>();
       if (!BY_THREADS && threadIdx.x != 0) return;
       _Pragma("unroll 1") for (idx tile = blockIdx.x; tile < tiles; tile += gridDim.x) produce(tile);
       // A block must stay while copies and other blocks may still signal its barriers.
       if (BY_THREADS || CLUSTER > 1) LANES(STAGES) await_barrier(emptied(stage), lap ^ 1), advance();
     } else {
-      take_registers<BY_THREADS ? 200 : 232>();
-      consume<STEPS>(group - 1, tiles, depth, warpgroup_mma, finish);
+      take_registers<CONSUMER_REGISTERS>();
+      consume<STEPS>(group - 1, tiles, depth, warpgroup_mma, prefetch, finish);
     }
   }
 
@@ -79,41 +85,40 @@ struct Pipeline {
     _Pragma("unroll 1") for (int step = 0; step < depth; ++step, advance()) {
       const u32 target = base + stage * STAGE_BYTES, share = CLUSTER > 1 ? blockIdx.y * (TAP_BYTES / CLUSTER) : 0;
       await_barrier(emptied(stage), lap ^ 1);
-      if (threadIdx.x == 0) expect_bytes(filled(stage), A_BYTES + B_BYTES);
+      if (threadIdx.x == 0) expect_bytes(filled(stage), A_BYTES + (has_b ? 0 : B_BYTES));
       if (!BY_THREADS) copy_a(step, target, filled(stage));
-      if (threadIdx.x == 0) copy_b(step, target + A_ROOM + share, filled(stage));
+      if (threadIdx.x == 0 && !has_b) copy_b(step, target + A_ROOM + share, filled(stage));
       if (BY_THREADS) copy_a(step, target, filled(stage)), arrive_after_copies(filled(stage));
     }
   }
 
-  template <int STEPS, class Multiply, class Finish>
-  DEVICE void consume(int consumer, idx tiles, int depth, Multiply warpgroup_mma, Finish finish) {
-    const int first = TEAM == 1 ? consumer : 0;
-    member = TEAM == 1 ? 0 : consumer;
-    int turn = consumer ^ 1;
-    if (first) skip(depth);
-    _Pragma("unroll 1") for (idx tile = blockIdx.x + first * gridDim.x; tile < tiles; tile += 2 / TEAM * gridDim.x) {
+  template <int STEPS, class Multiply, class Prefetch, class Finish>
+  DEVICE void consume(u32 consumer, idx tiles, int depth, Multiply warpgroup_mma, Prefetch prefetch, Finish finish) {
+    const int team = consumer / TEAM % TEAMS;
+    member = consumer % TEAM;
+    int turn = team ^ 1;
+    if (team) skip(depth);
+    _Pragma("unroll 1") for (idx tile = blockIdx.x + team * gridDim.x; tile < tiles; tile += TEAMS * gridDim.x) {
+      prefetch(tile);
       Sum sums[BANDS][SUMS];
       UNROLL for (int band = 0; band < BANDS; ++band) LANES(SUMS) sums[band][lane] = 0, pin(sums[band][lane]);
-      // A barrier tells only two laps apart, so a consumer must not look at one before its turn.
-      if (TEAM == 1) await_barrier(turn_of(consumer), turn), turn ^= 1;
+      // A barrier tells only two laps apart, so a team must not look at one before its turn.
+      if (TEAMS > 1) await_barrier(turn_of(team), turn), turn ^= 1;
       int previous = 0;
       _Pragma("unroll 1") for (int step = 0; step < depth; ++step, previous = stage, advance()) {
         await_barrier(filled(stage), lap);
-#ifndef NO_FENCE
         if (BY_THREADS) show_to_tensor_cores();
-#endif
         multiply<STEPS>(sums, warpgroup_mma);
         await_warpgroup_mma<1>();
         if (step) release(previous);
       }
       __syncwarp();
-      if (TEAM == 1 && threadIdx.x % 32 == 0) arrive(turn_of(consumer ^ 1));
+      if (TEAMS > 1 && threadIdx.x % 32 == 0) arrive(turn_of(team ^ 1));
       await_warpgroup_mma<0>();
       UNROLL for (int band = 0; band < BANDS; ++band) LANES(SUMS) pin(sums[band][lane]);
       release(previous);
       finish(tile, sums);
-      if (TEAM == 1) skip(depth);
+      if (TEAMS > 1) skip(depth);
     }
   }
 

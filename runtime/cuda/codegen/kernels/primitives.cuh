@@ -61,6 +61,11 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 
+DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Dependent launch: the next kernel may start now, and this one waits until the one before has finished.
 DEVICE void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -79,6 +84,8 @@ DEVICE void prefetch_to_l2(const void* source, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
 #endif
 }
+
+DEVICE void prefetch_line(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
 // Counters by which blocks order their work. Whoever acquires a count sees what was written before its release.
 DEVICE u64 count_up(u64* counter) {
@@ -158,10 +165,11 @@ DEVICE void await_warpgroup_mma() {
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(i32& value) { asm volatile("" : "+r"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
-// Describes swizzled rows of 128 or 64 bytes, in groups of eight. The swizzle follows the address, wherever they start.
+// Describes swizzled rows of 128, 64 or 32 bytes, in groups of eight. The swizzle follows the address, wherever they start.
 template <int ROW_BYTES = 128, int GROUP_BYTES = 8 * ROW_BYTES>
 DEVICE u64 tile_descriptor(u32 address) {
-  return (address & 0x3ffff) >> 4 | 1ull << 16 | u64(GROUP_BYTES / 16) << 32 | u64(128 / ROW_BYTES) << 62;
+  constexpr u64 SWIZZLE = ROW_BYTES == 32 ? 3 : 128 / ROW_BYTES;
+  return (address & 0x3ffff) >> 4 | 1ull << 16 | u64(GROUP_BYTES / 16) << 32 | SWIZZLE << 62;
 }
 
 // d[64, 64] += a[64, 16] * b. In the second, a is in registers and b's rows are the inner axis.

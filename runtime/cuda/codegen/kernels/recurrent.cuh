@@ -101,17 +101,27 @@ struct Recurrent {
   }
 };
 
-// Hands out tasks in order, to whichever blocks are running. A task waits only for earlier ones, and those are in the
-// hands of running blocks, so this cannot hang however few blocks are resident. The counters start and end at zero.
-struct Queue {
-  static constexpr int TAKEN = 0, FINISHED = 16, LEFT = 32;  // each in a cache line of its own
+// The blocks that share the steps. The first to start waits a little for the others, and then counts those that have
+// started. Only they get tasks, so this cannot hang however few blocks are resident. The counters start and end at zero.
+struct Crew {
+  static constexpr int STARTED = 0, FINISHED = 16, LEFT = 32, SIZE = 33, PATIENCE = 100;
   u64* counters;
-  u64* ticket;  // in shared memory
+  idx rank, size;
 
-  DEVICE u64 take() const {
-    if (threadIdx.x == 0) *ticket = count_up(counters + TAKEN);
+  // `notice` is in shared memory.
+  DEVICE void gather(u32* notice) {
+    if (threadIdx.x == 0) {
+      u64 count = 0;
+      notice[0] = count_up(counters + STARTED);
+      if (notice[0] == 0) {
+        for (int poll = 0; poll < PATIENCE && count < gridDim.x; ++poll) count = acquire_count(counters + STARTED);
+        *static_cast<volatile u64*>(counters + SIZE) = count;
+      }
+      while (!count) count = acquire_count(counters + SIZE);
+      notice[1] = count;
+    }
     __syncthreads();
-    return *ticket;
+    rank = notice[0], size = notice[1];
   }
   DEVICE void await(u64 finished) const {
     if (threadIdx.x == 0) while (acquire_count(counters + FINISHED) < finished) {}
@@ -123,7 +133,8 @@ struct Queue {
     if (threadIdx.x == THREADS - 1) release_count(counters + FINISHED);
   }
   DEVICE void leave() const {
+    __syncthreads();
     if (threadIdx.x == 0 && count_up_in_order(counters + LEFT) == gridDim.x - 1)
-      counters[TAKEN] = counters[FINISHED] = counters[LEFT] = 0;
+      counters[STARTED] = counters[FINISHED] = counters[LEFT] = counters[SIZE] = 0;
   }
 };

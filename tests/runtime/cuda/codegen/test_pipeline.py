@@ -6,6 +6,7 @@ import pytest
 from onnx_opt import Session
 from onnx_opt.runtime.cuda.codegen.pipeline import Pipelining
 from onnx_opt.runtime.cuda.execution import engine
+from onnx_opt.runtime.cuda.lowering import windows
 from onnx_opt.runtime.cuda.planning import coverage
 from onnx_opt.runtime.cuda.schedule import pipelinings, products
 from onnx_opt.runtime.cuda.schedule.tuning import Pick, Tuner
@@ -22,6 +23,7 @@ GRAPHS = {
     "conv": "float[3,40,13,18] x | float[35,40,3,3] w, float[35] b | t = Conv<pads=[1,1,1,1]>(x, w, b) y = Relu(t)",
     "strided": "float[2,16,25,23] x | float[64,16,3,3] w | y = Conv<pads=[1,0,1,1], strides=[2,2]>(x, w)",
     "dilated": "float[1,8,21,17] x | float[3,8,2,5] w | y = Conv<pads=[0,4,3,1], dilations=[3,2]>(x, w)",
+    "stem": "float[3,3,37,42] x | float[24,3,7,6] w | y = Conv<pads=[3,2,3,3], strides=[2,2]>(x, w)",
     "volume": "float[2,8,3,9,10] x | float[32,8,2,3,2] w | y = Conv<pads=[1,1,0,1,1,1], dilations=[2,1,1]>(x, w)",
     "integer-conv": "int8[2,80,9,9] x | int8[32,80,3,3] w | y = ConvInteger<pads=[1,1,1,1]>(x, w)",
 }
@@ -29,16 +31,19 @@ CASES = [
     ("matmul", Pipelining(1, 32)),
     ("matmul", Pipelining(2, 128)),
     ("matmul", Pipelining(1, 64, cluster=2)),
-    ("matmul", Pipelining(2, 64, team=2, cluster=2)),
+    ("matmul", Pipelining(2, 64, team=2, teams=1, cluster=2)),
+    ("matmul", Pipelining(1, 128, team=2)),
     ("wide", Pipelining(1, 160)),
-    ("wide", Pipelining(1, 256, team=2)),
+    ("wide", Pipelining(1, 256, team=2, teams=1)),
     ("integer", Pipelining(1, 64)),
     ("strided", Pipelining(1, 64, cluster=2)),
     ("conv", Pipelining(1, 32, patches=(1, 1, 1))),
     ("conv", Pipelining(4, 64, patches=(2, 1, 2))),
-    ("conv", Pipelining(2, 32, team=2, patches=(1, 2, 2))),
+    ("conv", Pipelining(2, 32, team=2, teams=1, patches=(1, 2, 2))),
+    ("conv", Pipelining(1, 64, team=2, patches=(1, 1, 2))),
+    ("stem", Pipelining(2, 32, patches=(1, 1, 2))),
     ("dilated", Pipelining(2, 32, patches=(1, 2, 1))),
-    ("volume", Pipelining(2, 32, team=2, patches=(2, 2, 1))),
+    ("volume", Pipelining(2, 32, team=2, teams=1, patches=(2, 2, 1))),
     ("integer-conv", Pipelining(2, 32, patches=(1, 1, 2))),
 ]
 
@@ -46,7 +51,7 @@ CASES = [
 def take(monkeypatch, plan):
     """The tuner takes this plan wherever it is possible."""
 
-    def only(operands, target, point):
+    def only(operands, epilogue, target, point):
         return [each for each in pipelinings._possible(operands, target) if each == plan]
 
     def answer(tuner, questions, explore):
@@ -57,13 +62,17 @@ def take(monkeypatch, plan):
     monkeypatch.setattr(Tuner, "answer", answer)
 
 
-@pytest.mark.parametrize("is_ranged", [False, True])
-@pytest.mark.parametrize(("name", "plan"), CASES, ids=repr)
+# Four consumers leave the producer too few registers for the addresses that changing sizes need.
+SETTINGS = [(*case, False) for case in CASES] + [(name, plan, True) for name, plan in CASES if plan.team < 2 or plan.teams < 2]
+
+
+@pytest.mark.parametrize(("name", "plan", "is_ranged"), SETTINGS, ids=repr)
 def test_each_way_is_right(name, plan, is_ranged, gpu, monkeypatch):
     monkeypatch.setattr(Emulator, "capability", 90)
     if not engine.open_device(0).target.has_warpgroups:
         pytest.skip("the kernel is for Hopper")
     take(monkeypatch, plan)
+    monkeypatch.setattr(windows, "_LEAST_STEM_ELEMENTS", 0)
     model, feed = build(GRAPHS[name])
     expected = run_onnxruntime(model, feed)
     if is_ranged:

@@ -37,6 +37,8 @@ inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_tanh(float x) { return tanhf(x); }
+inline void prefetch_line(const void* source) {}
 inline void release_next_kernel() {}
 inline void await_previous_kernel() {}
 inline void prefetch_to_l2(const void* source, u32 bytes) {
@@ -241,7 +243,7 @@ struct TensorMap {
 template <int BLOCKS>
 void copy_box(u32 target, const TensorMap& map, u32 barrier, int x, int y, int z = 0, int u = 0, int v = 0) {
   const int corner[5] = {x, y, z, u, v}, bytes = map.box[0] * map.box[1] * map.box[2] * map.box[3] * map.box[4];
-  if (target % 512 || x % 16 || target + bytes > emulator::shared_bytes) abort();
+  if (target % (8 * map.box[0]) || x % 16 || target + bytes > emulator::shared_bytes) abort();
   for (u32 rank = 0; rank < BLOCKS; ++rank) {
     for (int at = 0; at < bytes; at += 16) {
       const u8* source = map.start;
