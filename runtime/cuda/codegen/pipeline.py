@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, replace
 
 from onnx_opt.rewriter.ir import dims, dtypes
-from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
+from onnx_opt.rewriter.ir.dims import Shape, Sym
 from onnx_opt.runtime.cuda.codegen import products, warpgroups
 from onnx_opt.runtime.cuda.codegen.emitter import Emitter, both
 from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES, COLUMN_GROUP, Halo, Operands
@@ -272,7 +272,9 @@ class _Writer:
             moves = zip(corner[1:], (*taps, Index(), Index()), halo.dilations, halo.before, strict=True)
             first = [corner[0], *(combine([index, tap], [1, gap], -before) for index, tap, gap, before in moves)]
             if is_boxed(self._operands, self._plan):
-                self._copy_box(halo.image, ring.box, [*map(code.text, first), f"({code.text(part)}) * {self._ring.row_bytes}"])
+                self._copy_box(
+                    halo.image, ring.box, [*map(code.text, first), f"({code.text(part)}) * {self._ring.row_bytes}"]
+                )
             else:
                 self._copy_pixels(halo.image, first, part)
 
@@ -281,7 +283,9 @@ class _Writer:
         box = self._ring.box
         chunks = self._ring.row_bytes // CHUNK_BYTES
         beyond = tuple(size + 1 for size in image.shape)  # so that every coordinate is checked
-        padded = Gather(image, beyond, coordinates(beyond, identity(len(beyond)), [0] * len(beyond)), Scalar(0, image.dtype))
+        padded = Gather(
+            image, beyond, coordinates(beyond, identity(len(beyond)), [0] * len(beyond)), Scalar(0, image.dtype)
+        )
         chunk = code.define("idx", f"threadIdx.x % {chunks}")
         channel = combine([part, Index.of(chunk)], [chunks * code.width, code.width])._replace(lane=1)
         code.line("#pragma unroll 4")

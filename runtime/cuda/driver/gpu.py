@@ -24,7 +24,14 @@ from onnx_opt.runtime.cuda.driver.cudnn import Cudnn, installed_version
 from onnx_opt.runtime.cuda.driver.device import ARRAY_TYPES, Action, Locate, Memory
 from onnx_opt.runtime.cuda.driver.loading import load_library
 from onnx_opt.runtime.cuda.driver.staging import Staging, copied, copy_in_parts, pinned, result_array
-from onnx_opt.runtime.cuda.ir.launches import TENSOR_MAP_BYTES, Kernel, LibraryCall, LibraryLaunch, MatmulCall, TensorMap
+from onnx_opt.runtime.cuda.ir.launches import (
+    TENSOR_MAP_BYTES,
+    Kernel,
+    LibraryCall,
+    LibraryLaunch,
+    MatmulCall,
+    TensorMap,
+)
 from onnx_opt.runtime.cuda.ir.program import STREAMS, Turn
 from onnx_opt.runtime.cuda.ir.target import OLDEST_CAPABILITY, Target
 

@@ -241,7 +241,9 @@ def _planned(
         )
 
     overlapping = math.prod(geometry.kernel) > math.prod(geometry.strides)
-    operands = Operands(unfolded, matrix, rank + 1, x_type, grouped=True, overlapping=overlapping, tf32=tf32, merged=merged)
+    operands = Operands(
+        unfolded, matrix, rank + 1, x_type, grouped=True, overlapping=overlapping, tf32=tf32, merged=merged
+    )
     if rank in (2, 3) and set(geometry.strides) == {1} and math.prod(geometry.kernel[-2:]) > 1 and is_weight(w):
         operands = replace(operands, halo=Halo(image, geometry.kernel, geometry.dilations, geometry.before))
     product = Product(

@@ -1,6 +1,5 @@
 """Hopper's kernel for large products, in each way to share the work out."""
 
-import numpy as np
 import pytest
 
 from onnx_opt import Session
@@ -63,7 +62,9 @@ def take(monkeypatch, plan):
 
 
 # Four consumers leave the producer too few registers for the addresses that changing sizes need.
-SETTINGS = [(*case, False) for case in CASES] + [(name, plan, True) for name, plan in CASES if plan.team < 2 or plan.teams < 2]
+SETTINGS = [(*case, False) for case in CASES] + [
+    (name, plan, True) for name, plan in CASES if plan.team < 2 or plan.teams < 2
+]
 
 
 @pytest.mark.parametrize(("name", "plan", "is_ranged"), SETTINGS, ids=repr)
