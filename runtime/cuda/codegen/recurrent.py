@@ -75,7 +75,7 @@ class Share:
     parts: int
     rows: int
     has_crew: bool
-    """Whether blocks meet through counters in memory. Otherwise a cluster keeps the weights and its rows through all steps."""
+    """Whether blocks meet through counters in memory. Otherwise a cluster takes its rows through all steps."""
 
     @property
     def threads(self) -> int:
