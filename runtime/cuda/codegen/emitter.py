@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from onnx_opt.runtime.cuda.codegen import scalars
 from onnx_opt.runtime.cuda.codegen.scalars import register_type
 from onnx_opt.runtime.cuda.codegen.source import LANE, Index, Source, combine
 from onnx_opt.runtime.cuda.ir.expressions import Apply, Buffer, Expr, Gather, Iota, Load, Reduce, Scalar
-from onnx_opt.runtime.cuda.ir.sizes import ceil_div, divides, fixed
+from onnx_opt.runtime.cuda.ir.sizes import ceil_div, divides
 
 Indices = Sequence[Index]
 
@@ -93,13 +94,20 @@ class Emitter(Source):
         return self.define("bool", f"uidx({self.text(index)}) < uidx({self.integer(size)})")
 
     def reduce_together(self, expr: Reduce, points: Sequence[Indices], guard: str = "") -> list[str]:
-        """Unroll a short reduction for several points, cell by cell, so that shared operands die early."""
-        totals = [""] * len(points)
-        for cell in itertools.product(*(range(fixed(size)) for size in expr.reduced)):
-            for number, point in enumerate(points):
-                term = self.value(expr.source, [*point, *(Index(constant=each) for each in cell)], guard)
-                joined = scalars.call(expr.function, expr.dtype, [totals[number], term])
-                totals[number] = self.define(register_type(expr.dtype), joined) if totals[number] else term
+        """One thread's totals for several points. It loops over the axes that are too long to unroll."""
+        unrolled = unrolled_shape(expr)
+        looped = expr.reduced[: len(expr.reduced) - len(unrolled)]
+        if not looped:
+            totals = self._add_cells(expr, points, unrolled, [""] * len(points), guard)
+        else:
+            per_lane = LANE in guard or any(index.per_lane for index in points[0])
+            totals = [self._start_total(expr, per_lane=per_lane) for _ in points]
+            at = self.loop_variable()
+            with self.block(f"for (idx {at} = 0; {at} < {self.integer(dims.volume(looped))}; ++{at}) {{"):
+                row = self.split(at, looped)
+                grown = self._add_cells(expr, [[*point, *row] for point in points], unrolled, totals, guard)
+                for total, value in zip(totals, grown, strict=True):
+                    self.statement(f"{total} = {value};")
         self.known.update({self._key(expr, point, guard): total for point, total in zip(points, totals, strict=True)})
         return totals
 
@@ -186,13 +194,19 @@ class Emitter(Source):
             if guard:
                 raise NeedsMemoryError(expr)
             return self.reduce_in_one_pass([expr], point)[0]
-        if is_unrolled(expr):
-            return self.reduce_together(expr, [point], guard)[0]
-        total = self._start_total(expr, per_lane=LANE in guard or any(index.per_lane for index in point))
-        at = self.loop_variable()
-        with self.block(f"for (idx {at} = 0; {at} < {self.integer(expr.length)}; ++{at}) {{"):
-            self._add(expr, total, self.value(expr.source, [*point, *self.split(at, expr.reduced)], guard), "")
-        return total
+        return self.reduce_together(expr, [point], guard)[0]
+
+    def _add_cells(
+        self, expr: Reduce, points: Sequence[Indices], shape: Sequence[int], starts: Sequence[str], guard: str
+    ) -> list[str]:
+        """Cell by cell, so that operands which the points share die early."""
+        totals = list(starts)
+        for cell in itertools.product(*map(range, shape)):
+            for number, point in enumerate(points):
+                term = self.value(expr.source, [*point, *(Index(constant=each) for each in cell)], guard)
+                joined = scalars.call(expr.function, expr.dtype, [totals[number], term])
+                totals[number] = self.define(register_type(expr.dtype), joined) if totals[number] else term
+        return totals
 
     def _position(self, iota: Iota, point: Indices) -> Index:
         for end in iota.span():
@@ -251,8 +265,14 @@ def both(first: str, second: str) -> str:
     return f"{first} && {second}" if first and second else first or second
 
 
-def is_unrolled(expr: Reduce) -> bool:
-    return not isinstance(expr.length, Sym) and expr.length * (expr.source.cost + 1) <= _UNROLLED_COST
+def unrolled_shape(expr: Reduce) -> tuple[int, ...]:
+    """The last of the reduced axes, as many as are short enough together."""
+    shape: tuple[int, ...] = ()
+    for size in reversed(expr.reduced):
+        if isinstance(size, Sym) or size * math.prod(shape) * (expr.source.cost + 1) > _UNROLLED_COST:
+            break
+        shape = (size, *shape)
+    return shape
 
 
 def vector_width(expr: Expr, axis: int) -> int:

@@ -14,7 +14,7 @@ from onnx_opt.runtime.cuda.codegen.emitter import (
     NeedsMemoryError,
     Team,
     both,
-    is_unrolled,
+    unrolled_shape,
     vector_width,
 )
 from onnx_opt.runtime.cuda.codegen.source import BLOCK, Index, combine
@@ -157,13 +157,13 @@ def long_reductions(expr: Expr) -> list[tuple[Reduce, int]]:
 
 
 def unrolled_windows(expr: Expr) -> list[Reduce]:
-    """Those that are computed at the same index as `expr`."""
+    """Those that are computed at the same index as `expr`, and unrolled at least along their rows."""
     if expr.stored or not expr.heavy:
         return []
     if isinstance(expr, Apply):
         operands = dict.fromkeys(expr.operands)
         return list(dict.fromkeys(window for operand in operands for window in unrolled_windows(operand)))
-    return [expr] if isinstance(expr, Reduce) and not expr.by_team and is_unrolled(expr) else []
+    return [expr] if isinstance(expr, Reduce) and not expr.by_team and unrolled_shape(expr) else []
 
 
 def loop_order(out: Load) -> list[int]:

@@ -56,8 +56,8 @@ def attend(
     value_head = v.shape[3]
     if dtype not in HALVES:
         raise DeclinedError("the fused kernel takes 16-bit operands")
-    if any(isinstance(size, Sym) or size % 8 or size > _LARGEST_HEAD for size in (head, value_head)):
-        raise DeclinedError(f"the fused kernel takes heads of a fixed multiple of 8, up to {_LARGEST_HEAD}")
+    if any(isinstance(size, Sym) or size > _LARGEST_HEAD for size in (head, value_head)):
+        raise DeclinedError(f"the fused kernel takes heads of a fixed size, up to {_LARGEST_HEAD}")
     if k.shape[1] != 0 and not builder.env.equal(count % k.shape[1], 0):
         raise ValueError(f"{builder.env.hint(count)} query heads cannot share {builder.env.hint(k.shape[1])} key heads")
     if scoring.sinks is not None:
@@ -66,7 +66,9 @@ def attend(
         raise DeclinedError("its operands are empty, or are broadcast over the batch")
     k = operations.conformed(builder, k, (batch, *k.shape[1:3], head), "the keys")
     v = operations.conformed(builder, v, (*k.shape[:3], value_head), "the values")
-    k_view, v_view = (_in_memory(builder, x, dtype) for x in (k, v))
+    k_view, v_view = (_in_memory(builder, x, dtype) for x in (k, v))  # zeros fill the heads up to whole chunks
+    if k_view.shape[3] != head:
+        q = _in_memory(builder, q, dtype)
     heads = Heads(q, k_view, v_view, *_score(builder, scoring, masks, (*q.shape[:3], k.shape[2]), fixed(head)))
     if filled:
         if heads.past is not None:
@@ -81,9 +83,11 @@ def attend(
         choice = functools.partial(attention.choice, builder.options, replace(heads, q=_in_memory(builder, q, dtype)))
     else:
         raise DeclinedError("its heads do not fit this GPU's shared memory")
-    columns = count * value_head
+    columns = count * v_view.shape[3]
     merged = Pending(rows=batch * queries, columns=columns, pitch=columns, sum_type=dtype, choice=choice)
-    result = operations.reshape(builder, merged.result(q.dtype), (batch, queries, count, value_head))
+    result = operations.reshape(builder, merged.result(q.dtype), (batch, queries, count, v_view.shape[3]))
+    if v_view.shape[3] != value_head:
+        result = movement.narrow(operations.movable(builder, result), 3, 0, value_head)
     return movement.transpose(result, [0, 2, 1, 3])
 
 

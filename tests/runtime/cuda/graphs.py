@@ -98,6 +98,9 @@ PRODUCTS = {
     "one-query-many-heads": "float[1,1,440] q, float[1,37,40] k, float[1,37,72] v |"
     "| y = Attention<q_num_heads=11, kv_num_heads=1>(q, k, v)",
     "one-query-wide": "float[2,2,1,256] q, float[2,2,70,256] k | | y = Attention(q, k, k)",
+    "attention-odd-heads": "float[2,20,78] q, float[2,70,78] k, float[2,70,36] v | float[36,8] w"
+    "| t = Attention<q_num_heads=3, kv_num_heads=3>(q, k, v) y = MatMul(t, w)",
+    "one-query-odd-heads": "float[2,4,1,20] q, float[2,2,37,20] k | | y = Attention(q, k, k)",
     "attention-cache": "float[1,2,3,16] q, float[1,1,3,16] k, float[1,1,3,16] v, float[3,69] m, float[1,1,66,16] pk,"
     "float[1,1,66,16] pv | | y, nk, nv = Attention<is_causal=1, softcap=2.0>(q, k, v, m, pk, pv)",
 }
@@ -135,6 +138,8 @@ OTHERS = {
     "| n = Neg(r) c = Concat<axis=2>(x, n, x) y = Pad(c, p, v)",
     "pools": "float[1,8,9,9] x | | t = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2]>(x)"
     "y = MaxPool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1>(t)",
+    "depthwise-large": "float[1,8,12,16] x | float[8,1,13,11] w, float[8] b"
+    "| t = Conv<group=8, pads=[6,5,6,5]>(x, w, b) y = Relu(t)",
     "integers": "int64[4,6] x | int64[6] d = {-3,2,5,-7,1,4} | q = Div(x, d) m = Mod(x, d) y = Mul(q, m)",
     "requantize": "int8[4,64] x | float a = {0.25}, float b = {0.5}, int8 z = {-3}, uint8 u = {201}"
     "| d = DequantizeLinear(x, a, z) r = Neg(d) y = QuantizeLinear(r, b, u)",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_opt import Session
-from tests.judge import assert_same
+from tests.judge import assert_same, run_onnxruntime
 from tests.runtime.cuda.plans import for_any_size, launches_of, parse, programs_of
 
 GROUP_NORM = """g (float[N,H,W,16] x) => (float[N,H,W,16] y)
@@ -43,6 +43,25 @@ def test_long_reductions_of_any_shape_get_many_blocks(shape, axes, planner):
     session = Session(parse(text), device="cuda")
     session.run(None, {"x": np.zeros(shape, np.float32)})
     assert launches_of(session)[0].blocks >= 64
+
+
+@pytest.mark.parametrize("attributes", ["", "<exclusive=1, reverse=1>"])
+def test_one_program_takes_long_running_sums(attributes, gpu):
+    model = parse(f"g (int64[2,L,3] x) => (y) <int64 a = {{1}}> {{ y = CumSum{attributes}(x, a) }}")
+    session = for_any_size(Session(model, device=gpu))
+    rng = np.random.default_rng(0)
+    for length in (2049, 4096, 5001):
+        feed = {"x": rng.integers(-(2**40), 2**40, (2, length, 3))}
+        assert_same(session.run(None, feed), run_onnxruntime(model, feed))
+    (program,) = programs_of(session)
+    assert program.cut == ""
+
+
+def test_a_long_running_sum_passes_the_range_of_float16(gpu):
+    model = parse("g (float[70001] x) => (y) <int64 a = {0}> { t = Abs(x) s = CumSum(t, a) y = Sqrt(s) }")
+    session = Session(model, device=gpu, precision="fp16", keep_io_types=False)
+    (y,) = session.run(None, {"x": np.ones(70001, np.float16)})
+    np.testing.assert_allclose(y, np.sqrt(np.arange(1, 70002)), rtol=1e-3)
 
 
 def test_the_largest_of_a_long_row_is_found_again_in_fp16(gpu):
