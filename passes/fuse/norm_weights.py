@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnx_opt.passes.analysis.sensitivity import loses_epsilon
-from onnx_opt.passes.simplify.forms import inverse
+from onnx_opt.passes.simplify.forms import inverse, view
 from onnx_opt.rewriter import Const, Constant, Node, OneOf, Op, Rewriter, Tensor, rule
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dtypes import Array
@@ -67,8 +67,8 @@ _GROUPS = Op(
 @rule(Op("Reshape", _GROUPS, ..., name="node"), exact=False, since=21)
 def fuse_group_normalization(rw: Rewriter, node: Node, norm: Node, x: Tensor) -> Tensor | None:
     """A normalization of each [batch, group] slice, between a reshape to groups and one back to channels."""
-    grouped, shape = norm.inputs[0].shape, x.shape
-    if not grouped or not shape or len(shape) < 3 or len(grouped) < 3 or node.outputs[0].shape != shape:
+    grouped, shape = norm.inputs[0].shape, node.outputs[0].shape
+    if not grouped or not shape or len(shape) < 3 or len(grouped) < 3 or not x.shape or x.shape[:2] != shape[:2]:
         return None
     channels, groups = shape[1], grouped[1]
     if grouped[0] != shape[0] or not isinstance(channels, int) or not isinstance(groups, int) or not groups:
@@ -81,7 +81,9 @@ def fuse_group_normalization(rw: Rewriter, node: Node, norm: Node, x: Tensor) ->
             return rw.decline("it normalizes something other than whole groups")
         weights = [np.full(groups, each.flat[0]) for each in weights]
     scale, bias = (each.repeat(channels // groups) for each in [*weights, np.zeros(groups, x.dtype)][:2])
-    return rw.op("GroupNormalization", x, scale, bias, num_groups=groups, epsilon=attribute(norm, "epsilon"), opset=21)
+    if (image := view(rw, x, shape)) is None:
+        return rw.decline("no constant Reshape gives the input the result's shape")
+    return rw.op("GroupNormalization", image, scale, bias, num_groups=groups, epsilon=attribute(norm, "epsilon"), opset=21)
 
 
 def _weight_axes(norm: Node) -> range:

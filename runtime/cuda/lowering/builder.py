@@ -16,6 +16,7 @@ from onnx_opt.runtime.cuda.ir.expressions import (
     NIBBLES,
     Apply,
     Buffer,
+    E,
     Expr,
     Load,
     Scalar,
@@ -159,8 +160,9 @@ class Builder:
         task, first, first_out = self._last_reduction
         if self.tasks[-1] is not task or out.size != first_out.size or out.buffer is first_out.buffer:
             return False
-        sequel = movement.reshape(expr, first_out.shape)
-        target = movement.reshape(out, first_out.shape)
+        order = movement.memory_order(out)
+        sequel = _arranged_as(movement.transpose(expr, order), first_out)
+        target = _arranged_as(movement.transpose(out, order), first_out)
         if sequel is None or target is None or target.strides != first_out.strides:
             return False
         parts = walk(sequel)
@@ -171,3 +173,10 @@ class Builder:
         joined = loops.choice(self.options, first, first_out, (sequel, target))
         self.tasks[-1] = Task(joined, tuple(dict.fromkeys(task.nodes + self.nodes)))
         return True
+
+
+def _arranged_as(expr: E, view: Load) -> E | None:
+    """`expr`, whose axes are in the order of memory, with those of `view`."""
+    order = movement.memory_order(view)
+    same = movement.reshape(expr, tuple(view.shape[axis] for axis in order))
+    return same and movement.transpose(same, [order.index(axis) for axis in range(len(order))])

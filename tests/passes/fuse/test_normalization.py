@@ -109,6 +109,13 @@ def test_group_normalization(inner):
     assert only(model, "GroupNormalization").attrs["num_groups"] == 3
 
 
+def test_group_normalization_of_a_flattened_image():
+    m = Builder(21)
+    y = m.InstanceNormalization(m.input("x", "B", 6, 4, 2).reshape(0, 3, 16), m.weight(3), m.weight(3))
+    model = optimized(m, y.reshape(0, 6, 8) * m.weight(6, 1), passes=PASSES)
+    assert ops(model) == ["Reshape", "GroupNormalization"]
+
+
 def test_groups_that_cut_channels_stay():
     m = Builder(21)
     y = m.InstanceNormalization(m.input("x", 2, 6, 4).reshape(2, 4, 6), m.weight(4), m.weight(4))

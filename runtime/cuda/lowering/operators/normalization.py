@@ -82,12 +82,15 @@ def _by_pieces(xp: Tracer, x: Traced, scale: Value, bias: Value, groups: Any, ep
     mean = xp.sum(means * counts, (2, 3), keepdims=True) / total
     apart = means - mean
     variance = xp.sum(squares + apart * apart * counts, (2, 3), keepdims=True) / total
-    scale, bias = (values.reshape(groups, values.shape[0] // groups, 1) for values in (scale, bias))
+    scale = scale.reshape(groups, scale.shape[0] // groups, 1)
     # Spread over the channels, they are read as the image is.
-    spread = [xp.broadcast_to(each, (*grouped, 1)) for each in (mean, scale / xp.sqrt(variance + epsilon), bias)]
+    spread = [xp.broadcast_to(each, (*grouped, 1)) for each in (mean, scale / xp.sqrt(variance + epsilon))]
     mean, factor = _stored_together(xp, spread[0].expr, spread[1].expr, range(4))
-    mean, factor, bias = (each.reshape(batch, channels, *[1] * (x.ndim - 2)) for each in (mean, factor, spread[2]))
-    return (x - mean) * factor + bias
+    if bias.shape[0] != channels:
+        bias = xp.broadcast_to(bias[:, None], grouped[1:])
+    per_channel = (channels, *[1] * (x.ndim - 2))
+    mean, factor = (each.reshape(batch, *per_channel) for each in (mean, factor))
+    return (x - mean) * factor + bias.reshape(per_channel)
 
 
 def _moments_of_pieces(xp: Tracer, lines: Traced) -> tuple[Value, Traced, Traced]:
