@@ -201,9 +201,10 @@ class Estimates:
         if layer.kind is Kind.TABLE:
             return 0.0
         if not in_integers:
-            return (
-                work * (costs.float_depthwise if layer.is_depthwise else 1) + 4 * layer.weight.size * costs.weight_byte
-            )
+            time = work * (costs.float_depthwise if layer.is_depthwise else 1)
+            if layer.kind is Kind.CONV:
+                time += costs.float_input * self.influence.sizes.get(layer.x, 0)
+            return time + 4 * layer.weight.size * costs.weight_byte
         time = work * (costs.integer_depthwise if layer.is_depthwise else costs.integer)
         if layer.kind is Kind.PRODUCT:
             time += costs.conversion * self.influence.sizes.get(layer.x, 0)

@@ -32,6 +32,8 @@ class Costs:
     """Taking one element between float and integer form, with its change of layout."""
     weight_byte: float
     """Reading one byte of weights."""
+    float_input: float = 0
+    """What writing and reading an element of a convolution's input takes more if it is float."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +71,15 @@ class Target:
 _CPU = Costs(integer=0.3, float_depthwise=4, integer_depthwise=3, integer_patch=25, conversion=20, weight_byte=1.5)
 # From an H100's peaks: int8 has twice the rate of 16 bits, and a byte from memory takes as long as 150 multiplications.
 # Conversions are fused into the kernel before them.
-_GPU = Costs(integer=0.5, float_depthwise=60, integer_depthwise=45, integer_patch=0, conversion=0, weight_byte=150)
+_GPU = Costs(
+    integer=0.5,
+    float_depthwise=60,
+    integer_depthwise=45,
+    integer_patch=0,
+    conversion=0,
+    weight_byte=150,
+    float_input=300,
+)
 
 PORTABLE = Target(
     name="portable",

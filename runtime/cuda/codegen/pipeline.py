@@ -42,6 +42,8 @@ class Pipelining:
     cluster: int = 1
     patches: tuple[int, int, int] | None = None
     """If a stage holds pixels with their halo: how the tile's patches lie over planes, down and across."""
+    keeps_columns: bool = False
+    """Whether the grid is cut to a multiple of the column tiles, so that each block stays with one of them."""
 
     @property
     def rows(self) -> int:
@@ -98,7 +100,7 @@ class Ring:
             depth = math.prod(halo.kernel[:-2]) * ceil_div(_pixel_bytes(halo), row_bytes)
             shape = operands.a.shape[1 : 1 + operands.row_rank]
         grid = (*shape[: -len(box)], *map(dims.ceil_div, shape[-len(box) :], plan.sides))
-        has_one_b = fixed(operands.b.shape[1]) <= plan.columns and plan.cluster == 1
+        has_one_b = plan.keeps_columns or (_column_tiles(operands, plan) == 1 and plan.cluster == 1)
         return Ring(box, row_bytes, taps, taps * plan.columns * row_bytes, depth, grid, has_one_b)
 
     @property
@@ -137,6 +139,12 @@ def is_boxed(operands: Operands, plan: Pipelining) -> bool:
     return isinstance(view, Load) and _is_static(view) and (is_matrix or bool(plan.patches))
 
 
+def resident_blocks(operands: Operands, plan: Pipelining, target: Target) -> int:
+    """Or clusters."""
+    most = max(target.multiprocessors // plan.cluster, 1)
+    return most - most % _column_tiles(operands, plan) if plan.keeps_columns else most
+
+
 def kernel(
     operands: Operands, sums: Buffer, epilogue: Expr, out: Load, plan: Pipelining, target: Target, *, fast_math: bool
 ) -> Kernel:
@@ -144,6 +152,10 @@ def kernel(
     result = _Writer(operands, plan, fast_math).write(sums, epilogue, out, target)
     arithmetic = arithmetic_of(operands.a_type, tf32=False)
     return replace(result, split_k=plan.cluster, flops=operands.flops, arithmetic=arithmetic)
+
+
+def _column_tiles(operands: Operands, plan: Pipelining) -> int:
+    return ceil_div(fixed(operands.b.shape[1]), plan.columns)
 
 
 def _pixel_bytes(halo: Halo) -> int:
@@ -163,7 +175,7 @@ class _Writer:
         self._code = Emitter(fast_math=fast_math)
         self._itemsize = operands.a_type.itemsize
         self._row_shape = operands.a.shape[1 : 1 + operands.row_rank]
-        self._column_tiles = dims.ceil_div(operands.b.shape[1], plan.columns)
+        self._column_tiles = _column_tiles(operands, plan)
 
     def write(self, sums: Buffer, epilogue: Expr, out: Load, target: Target) -> Kernel:
         code = self._code
@@ -189,7 +201,7 @@ class _Writer:
         steps = ceil_div(min(self._ring.row_bytes, fixed(inner) * self._itemsize), warpgroups.STEP_BYTES)
         arguments = f"shared, {code.integer(tiles)}, {ring.depth}, produce, Multiply(), prefetch, finish"
         code.line(f"pipeline.run<{steps}>({arguments});")
-        resident = max(target.multiprocessors // plan.cluster, 1)
+        resident = resident_blocks(operands, plan, target)
         threads = (1 + plan.team * plan.teams) * _GROUP_THREADS
         shared_bytes = stages * (ring.a_room + ring.b_bytes) + _BARRIER_BYTES
         types = [storage_type(operands.a_type), storage_type(operands.b.buffer.dtype), sum_type]
@@ -216,7 +228,7 @@ class _Writer:
         plan = self._plan
         grid = self._ring.grid
         # Neighbouring blocks share the larger operand, so that it is read from memory once.
-        if typical(self._operands.b.shape[1]) > 8 * typical(self._operands.rows):
+        if typical(self._operands.b.shape[1]) > 8 * typical(self._operands.rows) and not plan.keeps_columns:
             column, *place = code.split("tile", (self._column_tiles, *grid))
         else:
             *place, column = code.split("tile", (*grid, self._column_tiles))

@@ -79,7 +79,7 @@ class Device(Protocol):
         """Zero its first `size` bytes."""
 
     def load(self, kernels: Iterable[Kernel]) -> None:
-        """Compile those that are new, side by side."""
+        """Compile those that are new, side by side, each as soon as it arrives."""
 
     def variants(self, call: LibraryCall, count: int, start: int = 0) -> list[int]:
         """Up to `count` algorithms, numbered from `start`, with which the library can make this call."""

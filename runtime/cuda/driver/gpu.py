@@ -221,11 +221,17 @@ class Gpu:
         call(driver.cuMemsetD8Async, memory.ptr, 0, size, cupy.cuda.get_current_stream().ptr)
 
     def load(self, kernels: Iterable[Kernel]) -> None:
-        new = {kernel.source: kernel for kernel in kernels if (self._index, kernel.source) not in _functions}
-        if not new:
-            return
+        new: dict[str, Kernel] = {}
+
+        def sources() -> Iterator[str]:
+            for kernel in kernels:
+                if kernel.source not in new and (self._index, kernel.source) not in _functions:
+                    new[kernel.source] = kernel
+                    yield kernel.source
+
+        codes = self._compiler.compile_all(sources())
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        for kernel, code in zip(new.values(), self._compiler.compile_all(new), strict=True):
+        for kernel, code in zip(new.values(), codes, strict=True):
             module = call(driver.cuModuleLoadData, code)
             function = call(driver.cuModuleGetFunction, module, kernel.name.encode())
             if kernel.shared_bytes:

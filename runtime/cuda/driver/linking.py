@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import struct
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -28,10 +28,19 @@ class Loader:
         self._weights: weakref.WeakKeyDictionary[Buffer, Memory] = weakref.WeakKeyDictionary()
 
     def load(self, launches: Iterable[Launch]) -> None:
-        listed = list(launches)
-        self.device.load(launch for launch in listed if isinstance(launch, Kernel))
-        read = dict.fromkeys(buffer for launch in listed for buffer in launch.reads)
-        missing = [buffer for buffer in read if buffer.contents and buffer not in self._weights]
+        """Kernels compile while later launches are generated, and while the weights are packed."""
+
+        def kernels() -> Iterator[Kernel]:
+            read: dict[Buffer, None] = {}
+            for launch in launches:
+                read |= dict.fromkeys(launch.reads)
+                if isinstance(launch, Kernel):
+                    yield launch
+            self._upload([buffer for buffer in read if buffer.contents and buffer not in self._weights])
+
+        self.device.load(kernels())
+
+    def _upload(self, missing: Sequence[Buffer]) -> None:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for start in range(0, len(missing), _PACKED_AT_ONCE):
                 batch = missing[start : start + _PACKED_AT_ONCE]

@@ -46,7 +46,7 @@ def pipelinings(operands: Operands, epilogue: Expr, target: Target, point: Point
     kinds: dict[Pipelining, Pipelining] = {}
     for plan in sorted(clocks, key=clocks.__getitem__):
         if clocks[plan] <= _WORTH_TIMING * least:
-            kinds.setdefault(replace(plan, cluster=1, patches=plan.patches and (1, 1, 1)), plan)
+            kinds.setdefault(replace(plan, cluster=1, keeps_columns=False, patches=plan.patches and (1, 1, 1)), plan)
     return [*kinds.values()][: _CANDIDATES_FOR_A_RANGE if degrees(operands.rows) else _CANDIDATES]
 
 
@@ -60,11 +60,18 @@ def _possible(operands: Operands, target: Target) -> Iterator[Pipelining]:
         plans = [plain, replace(plain, cluster=2)] if columns % (2 * COLUMN_GROUP) == 0 else [plain]
         if operands.halo:
             plans += [replace(plain, patches=patches) for patches in _layouts(bands * plain.team)]
+        if columns < whole:
+            kept = (replace(plan, keeps_columns=True) for plan in plans if plan.cluster == 1)
+            plans += [plan for plan in kept if _keeps_b(operands, plan, target)]
         for plan in plans:
             if plan.spare_registers >= _SPARE_REGISTERS_BY_THREADS or pipeline.is_boxed(operands, plan):
                 ring = Ring.of(operands, plan)
                 if max(ring.box) <= LONGEST_BOX_SIDE and ring.stages(target) >= _LEAST_STAGES:
                     yield plan
+
+
+def _keeps_b(operands: Operands, plan: Pipelining, target: Target) -> bool:
+    return pipeline.resident_blocks(operands, plan, target) > 0 and Ring.of(operands, plan).keeps_b(target)
 
 
 def _layouts(patches: int) -> list[tuple[int, int, int]]:
@@ -75,7 +82,7 @@ def _layouts(patches: int) -> list[tuple[int, int, int]]:
 def _clocks(operands: Operands, epilogue: Expr, plan: Pipelining, target: Target, point: Point) -> float:
     ring = Ring.of(operands, plan)
     tiles = math.prod(map(point, ring.grid)) * ceil_div(fixed(operands.b.shape[1]), plan.columns)
-    turns = ceil_div(tiles, max(target.multiprocessors // plan.cluster, 1))
+    turns = ceil_div(tiles, pipeline.resident_blocks(operands, plan, target))
     instructions = plan.bands * plan.team * ring.taps * ring.row_bytes // warpgroups.STEP_BYTES
     b_bytes = 0 if ring.keeps_b(target) else ring.b_bytes
     read = instructions * (pipeline.PATCH_ROWS + plan.columns) * warpgroups.STEP_BYTES

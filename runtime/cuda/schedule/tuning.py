@@ -60,12 +60,17 @@ class Tuner:
         """The fastest candidate for each. Unless there is time to `explore`, the first that applies."""
         keys = [question.key for question in questions]
         picks: dict[str, Pick | None] = {}
-        trials = {}
-        for key, question in zip(keys, questions, strict=True) if explore else ():
-            if key not in picks:
-                picks[key] = self._recorded(key, question)
-                if picks[key] is None and len(trial := dict(self._all_launches(question))) > 1:
-                    trials[key] = question, trial
+        trials: dict[str, dict[Pick, _Run]] = {}
+
+        def on_trial() -> Iterator[Launch]:
+            for key, question in zip(keys, questions, strict=True) if explore else ():
+                if key not in picks:
+                    picks[key] = self._recorded(key, question)
+                    if picks[key] is None and len(found := dict(self._all_launches(question))) > 1:
+                        trials[key] = {pick: _Run(self._loader, each, question) for pick, each in found.items()}
+                        yield from (launch for run in trials[key].values() for launch in run.launches)
+
+        self._loader.load(on_trial())
         for key, pick in self._fastest(trials).items():
             picks[key] = pick
             self._disk.put(key, json.dumps(pick).encode())
@@ -104,22 +109,17 @@ class Tuner:
             launches = [part if isinstance(part, Kernel) else LibraryLaunch(part, variant) for part in parts]
             yield Pick(label, variant), launches
 
-    def _fastest(self, trials: Mapping[str, tuple[Question, Mapping[Pick, list[Launch]]]]) -> dict[str, Pick]:
+    def _fastest(self, trials: Mapping[str, Mapping[Pick, _Run]]) -> dict[str, Pick]:
         if not trials:
             return {}
-        runs = {
-            key: {pick: _Run(self._loader, launches, question) for pick, launches in trial.items()}
-            for key, (question, trial) in trials.items()
-        }
-        every_run = [run for trial in runs.values() for run in trial.values()]
-        self._loader.load(launch for run in every_run for launch in run.launches)
+        every_run = [run for trial in trials.values() for run in trial.values()]
         scratch = self._device.allocate(max(run.size for run in every_run))
         table = SizeTable(self._device, sizes_read(launch for run in every_run for launch in run.launches))
         cells: dict[Point, list[int]] = {}
         fastest = {}
         with self._device.ignoring_faults():
-            for key, trial in runs.items():
-                point = trials[key][0].point
+            for key, trial in trials.items():
+                point = next(iter(trial.values())).point
                 if point not in cells:
                     cells[point] = [point(size) for size in table.sizes]
                 table.fill(tuple(cells[point]))
@@ -138,7 +138,7 @@ class _Run:
 
     def __init__(self, loader: Loader, launches: Sequence[Launch], question: Question) -> None:
         self._loader = loader
-        self._point = point = question.point
+        self.point = point = question.point
         self._lengths = question.choice.lengths
         is_padded = any(isinstance(launch, LibraryLaunch) and launch.padded_rows for launch in launches)
         self.handicap = _PADDING_COST if is_padded else 1
@@ -156,12 +156,12 @@ class _Run:
     def captured(self, scratch: Memory, table: SizeTable) -> Action:
         device = self._loader.device
         for buffer in self._lengths & self._offsets.keys():
-            count = self._point(buffer.size)
+            count = self.point(buffer.size)
             array = device.view(scratch, self._offsets[buffer], buffer.dtype, (count,), (1,))
             device.write(array, np.full(count, _LARGE_LENGTH).astype(buffer.dtype))
         linker = Linker(self._loader, scratch, self._offsets, table)
         actions = [
-            linker.kernel(launch, self._point(launch.blocks))
+            linker.kernel(launch, self.point(launch.blocks))
             if isinstance(launch, Kernel)
             else linker.library(launch, self._workspace)
             for launch in self.launches

@@ -32,6 +32,8 @@ CASES = [
     ("matmul", Pipelining(1, 64, cluster=2)),
     ("matmul", Pipelining(2, 64, team=2, teams=1, cluster=2)),
     ("matmul", Pipelining(1, 128, team=2)),
+    ("matmul", Pipelining(1, 64, keeps_columns=True)),
+    ("conv", Pipelining(1, 32, patches=(1, 1, 1), keeps_columns=True)),
     ("wide", Pipelining(1, 160)),
     ("wide", Pipelining(1, 256, team=2, teams=1)),
     ("integer", Pipelining(1, 64)),
