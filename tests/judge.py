@@ -8,6 +8,7 @@ from onnx import helper
 from onnx_opt import Model, load
 from onnx_opt.passes import get
 from onnx_opt.rewriter import PassManager
+from onnx_opt.verification.exactness import with_exact_integers
 
 onnxruntime.set_default_logger_severity(4)
 
@@ -47,9 +48,16 @@ def onnxruntime_session(model):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     model = model.to_proto() if isinstance(model, Model) else model
+    if isinstance(model, onnx.ModelProto) and multiplies_integers(model.graph):
+        model = with_exact_integers(load(model)).to_proto()
     return onnxruntime.InferenceSession(
         model.SerializeToString() if isinstance(model, onnx.ModelProto) else model, options
     )
+
+
+def multiplies_integers(graph):
+    subgraphs = (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g"))
+    return any(node.op_type.endswith("Integer") for node in graph.node) or any(map(multiplies_integers, subgraphs))
 
 
 def run_onnxruntime(model, feed):

@@ -12,10 +12,8 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from onnx_opt.passes.prepare.preparation import prepare_as_written
-from onnx_opt.passes.simplify.inlining import inline_functions
-from onnx_opt.rewriter import Model, Node, PassManager, Tensor, Variable
+from onnx_opt.rewriter import Model, Tensor, Variable
 from onnx_opt.rewriter.errors import InputError, ModelError, UnsupportedError
-from onnx_opt.rewriter.inference import infer_graph
 from onnx_opt.rewriter.io.atomic import unfinished
 from onnx_opt.rewriter.io.saving import save_with_data
 from onnx_opt.rewriter.io.spill import release_weights
@@ -24,7 +22,8 @@ from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.runtime.cpu.buffers import read_only
 from onnx_opt.runtime.cpu.interpreter import Interpreter
 from onnx_opt.runtime.support import require_support
-from onnx_opt.verification.chance import coarsest_precision, has_random_nodes
+from onnx_opt.verification.chance import has_random_nodes
+from onnx_opt.verification.exactness import with_exact_integers, with_real_halves
 
 Feed: TypeAlias = Mapping[str, Any]
 Outputs: TypeAlias = dict[str, Any]
@@ -136,7 +135,7 @@ class _OnnxRuntime:
         self._profiles = options.enable_profiling = any(model.graph.subgraphs())
         options.profile_file_prefix = str(folder / "profile")
         try:
-            source = _stored(_with_real_halves(model), folder)
+            source = _stored(with_exact_integers(with_real_halves(model)), folder)
             with _translated_errors():
                 self._session = onnxruntime.InferenceSession(
                     source, options, providers=["CPUExecutionProvider"], enable_fallback=0
@@ -161,34 +160,6 @@ class _OnnxRuntime:
 def _refuse_known_faults(model: Model, version: str) -> None:
     if version == "1.23.0" and any(node.is_op("Attention") for node in model.graph.walk()):
         raise UnsupportedError("version 1.23.0 computes Attention wrongly; run `pip install --upgrade onnxruntime`")
-
-
-def _with_real_halves(model: Model) -> Model:
-    """A copy in which ONNX Runtime rounds every float16 result.
-
-    Its CPU provider computes most float16 nodes in float32, and drops the casts between them. It also widens a lone
-    node that it could run in float16, but not two in a row. So each result passes through two Identity nodes.
-    """
-    if coarsest_precision(model) != dtypes.FLOAT16:
-        return model
-    model = model.copy()
-    if model.functions:
-        PassManager([inline_functions]).run(model)
-    infer_graph(model.graph)
-    opset = model.opsets.setdefault("", 13)
-    for graph in (model.graph, *model.graph.subgraphs(recursive=True)):
-        nodes = []
-        for node in graph.nodes:
-            nodes.append(node)
-            for index, result in enumerate(node.outputs):
-                if result.dtype == dtypes.FLOAT16 and result.name and not node.is_op("Constant"):
-                    raw, held = (Variable(f"{result.name}_{stage}") for stage in ("raw", "held"))
-                    node.outputs[index] = raw
-                    nodes.append(Node("Identity", "", {}, [raw], [held], opset=opset))
-                    nodes.append(Node("Identity", "", {}, [held], [result], opset=opset))
-        graph.nodes = nodes
-        graph.claim()
-    return model
 
 
 def _stored(model: Model, folder: Path) -> bytes | Path:

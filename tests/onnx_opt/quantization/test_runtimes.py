@@ -3,11 +3,12 @@
 import functools
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import onnx_opt
 from onnx_opt.rewriter import Constant
-from tests.judge import run_onnxruntime
+from tests.judge import one_node, run_onnxruntime
 from tests.quantizing import build, decibels, mobile_block, nodes, normal_feeds, optimized_sqnr, residual_cnn
 
 LEAST_DB = {"int8": 23, "int8-dynamic": 23, "int4": 13, "fp8": 19}
@@ -62,10 +63,20 @@ def calibrated(make, opset):
     return model, feeds, onnx_opt.calibrate(model, feeds)
 
 
+@functools.cache
+def onnx_runtime_saturates():
+    operands = {"x": np.full((4, 64), 255, np.uint8), "w": np.full((64, 16), 127, np.int8)}
+    exact = np.full((4, 16), 255 * 127 * 64, np.int32)
+    model, feed = one_node("MatMulInteger", operands, exact)
+    return (onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)[0] != exact).any()
+
+
 @pytest.mark.filterwarnings("ignore:fp16 converted")
 @pytest.mark.parametrize("make", [products, tied_decoder, branches, pooled, gated])
 @pytest.mark.parametrize(("scheme", "target"), LAYOUTS)
 def test_the_result_is_right_in_onnx_runtime(scheme, target, make):
+    if "int8" in scheme and target != "portable" and onnx_runtime_saturates():
+        pytest.skip("on this CPU, ONNX Runtime's int8 kernels are right only for the portable target")
     for opset in OPSETS[scheme]:
         model, feeds, calibration = calibrated(make, opset)
         quantized = onnx_opt.quantize(model, scheme=scheme, target=target, calibration=calibration, include=["*"])
