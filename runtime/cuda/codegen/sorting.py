@@ -11,10 +11,11 @@ from onnx_opt.runtime.cuda.codegen.routines import Routine, grid, scratch
 from onnx_opt.runtime.cuda.ir.expressions import Expr, Load
 from onnx_opt.runtime.cuda.ir.guards import ShapeEnv
 from onnx_opt.runtime.cuda.ir.launches import Kernel
-from onnx_opt.runtime.cuda.ir.sizes import dense_strides
+from onnx_opt.runtime.cuda.ir.sizes import dense_strides, fixed
 from onnx_opt.runtime.cuda.ir.target import MOST_THREADS, Target
 
 _RUN_BYTES = 32 << 10
+_SHORT_RUN = 512
 _WARP = 32
 _MERGE_THREADS = 256
 # Each way takes a thread for every entry. Past this many, more passes of fewer ways are less work.
@@ -56,6 +57,10 @@ def ranking(
     rows = dims.volume(outer)
     words = 4 if values.dtype.itemsize == 8 else 2
     run = _power_of_two(size, _RUN_BYTES // (words * INT32.itemsize))
+    # A block takes eight times as long for a full run, so a few rows are shared out and merged.
+    is_few = dims.is_static(values.shape) and fixed(values.size) <= _FEW_ENTRIES
+    if is_few and 2 * _SHORT_RUN < fixed(size) <= _WARP * _SHORT_RUN:
+        run = _SHORT_RUN
     count = 1 if dims.at_most(size, run) else dims.ceil_div(size, run)
     runs = Runs.allocate(rows, count, keep if count == 1 else dims.minimum(keep, run), words)
     threads = min(max(run // 2, _WARP), MOST_THREADS)

@@ -7,7 +7,7 @@ import hashlib
 import os
 from pathlib import Path
 
-_VERSION = 1
+_VERSION = 2
 _DIGEST_BYTES = 32
 
 

@@ -5,13 +5,23 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx_opt.rewriter.errors import UnsupportedError
 from onnx_opt.runtime.cuda.driver.cache import DiskCache
+from onnx_opt.runtime.cuda.ir.launches import Kernel
+
+_LARGEST_BATCH = 4
+
+
+class Binary(NamedTuple):
+    symbol: bytes
+    code: bytes
+    """A module, which may hold other kernels too."""
 
 
 @functools.cache
@@ -27,21 +37,43 @@ class Compiler:
         self._nvrtc = nvrtc
         # Hopper's warpgroup instructions exist only for its own architecture, "90a".
         architecture = "90a" if capability == 90 and warpgroups else capability
-        self._options = [b"--std=c++17", f"--gpu-architecture=sm_{architecture}".encode()]
+        self._options = [b"--std=c++17", b"--minimal", f"--gpu-architecture=sm_{architecture}".encode()]
         facts = repr((self._call(nvrtc.nvrtcVersion), self._options, headers()))
         self.identity = hashlib.sha256(facts.encode()).hexdigest()
         self._cache = DiskCache("kernels", self.identity)
 
-    def compile_all(self, sources: Iterable[str]) -> list[bytes]:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return list(pool.map(self.compile, sources))
+    def compile_all(self, kernels: Iterable[Kernel]) -> dict[Kernel, Binary]:
+        """NVRTC parses only one program at a time, mostly its own header. So kernels that must wait share a program."""
+        cores = os.cpu_count() or 1
+        binaries: dict[Kernel, Binary] = {}
+        batches: dict[str, list[Kernel]] = defaultdict(list)
+        jobs: list[Future[dict[Kernel, Binary]]] = []
+        with ThreadPoolExecutor(cores) as pool:
+            for kernel in kernels:
+                if stored := self._cache.get(kernel.source):
+                    symbol, _, code = stored.partition(b"\n")
+                    binaries[kernel] = Binary(symbol, code)
+                    continue
+                heading, _ = _parts(kernel)
+                batches[heading].append(kernel)
+                backlog = sum(not job.done() for job in jobs)
+                if len(batches[heading]) > min(backlog // cores, _LARGEST_BATCH - 1):
+                    jobs.append(pool.submit(self._compile_batch, heading, batches.pop(heading)))
+            jobs += [pool.submit(self._compile_batch, *rest) for rest in batches.items()]
+        for job in jobs:
+            binaries |= job.result()
+        return binaries
 
-    def compile(self, source: str) -> bytes:
-        """The kernel's machine code."""
-        if (code := self._cache.get(source)) is None:
-            code = self._compile(source)
-            self._cache.put(source, code)
-        return code
+    def _compile_batch(self, heading: str, kernels: Sequence[Kernel]) -> dict[Kernel, Binary]:
+        symbols = {kernel: f"{kernel.name}_{number}" for number, kernel in enumerate(kernels)}
+        texts = [heading]
+        for kernel, symbol in symbols.items():
+            text = _parts(kernel)[1].replace(f" {kernel.name}(", f" {symbol}(", 1)
+            texts.append(f"namespace of_{symbol} {{\n{text}}}")
+        code = self._compile("\n".join(texts))
+        for kernel, symbol in symbols.items():
+            self._cache.put(kernel.source, f"{symbol}\n".encode() + code)
+        return {kernel: Binary(symbol.encode(), code) for kernel, symbol in symbols.items()}
 
     def _compile(self, source: str) -> bytes:
         nvrtc = self._nvrtc
@@ -69,3 +101,9 @@ class Compiler:
         if status:
             raise UnsupportedError(f"NVRTC failed with {status!r}; reinstall onnx-opt's CUDA extra")
         return list(results)
+
+
+def _parts(kernel: Kernel) -> tuple[str, str]:
+    """The width of the indices with the header, and the kernel's own text."""
+    width, header, text = kernel.source.split("\n", 2)
+    return f"{width}\n{header}", text

@@ -221,19 +221,17 @@ class Gpu:
         call(driver.cuMemsetD8Async, memory.ptr, 0, size, cupy.cuda.get_current_stream().ptr)
 
     def load(self, kernels: Iterable[Kernel]) -> None:
-        new: dict[str, Kernel] = {}
-
-        def sources() -> Iterator[str]:
+        def new() -> Iterator[Kernel]:
+            seen = set()
             for kernel in kernels:
-                if kernel.source not in new and (self._index, kernel.source) not in _functions:
-                    new[kernel.source] = kernel
-                    yield kernel.source
+                if kernel.source not in seen and (self._index, kernel.source) not in _functions:
+                    seen.add(kernel.source)
+                    yield kernel
 
-        codes = self._compiler.compile_all(sources())
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        for kernel, code in zip(new.values(), codes, strict=True):
-            module = call(driver.cuModuleLoadData, code)
-            function = call(driver.cuModuleGetFunction, module, kernel.name.encode())
+        modules = functools.cache(functools.partial(call, driver.cuModuleLoadData))
+        for kernel, binary in self._compiler.compile_all(new()).items():
+            function = call(driver.cuModuleGetFunction, modules(binary.code), binary.symbol)
             if kernel.shared_bytes:
                 call(driver.cuFuncSetAttribute, function, limit, kernel.shared_bytes)
             _functions[self._index, kernel.source] = function

@@ -36,7 +36,7 @@ _CLUSTER_CLOCKS = 1200
 _CREW_CLOCKS = 3000
 _CACHE_BYTES = 32
 _SHARED_BYTES = 128
-_CLUSTERED_SHARE = 0.9
+_CLUSTERED_SHARE = 0.82
 """Clusters do not fill every group of multiprocessors."""
 
 

@@ -2,6 +2,8 @@
 
 import onnx.parser
 
+from onnx_opt.runtime.cuda.driver.compiler import Compiler
+
 
 def parse(text, opset=23):
     return onnx.parser.parse_model(f'<ir_version: 11, opset_import: ["": {opset}]>\n{text}')
@@ -22,6 +24,13 @@ def launches_of(session):
     program = programs_of(session)[-1]
     assert (program.start, program.cut) == (0, "")
     return [launch for step in program.steps for launch in step.launches[-1]]
+
+
+def assert_compiles(kernels, capability):
+    binaries = Compiler(capability).compile_all(kernels)
+    assert len(binaries) == len(kernels) > 0
+    assert all(code.startswith(b"\x7fELF") and b".text." + symbol in code for symbol, code in binaries.values())
+    return binaries
 
 
 def launch_names(session):

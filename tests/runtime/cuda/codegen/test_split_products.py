@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from onnx_opt import Session
-from onnx_opt.runtime.cuda.driver.compiler import Compiler
 from onnx_opt.runtime.cuda.schedule import products, tilings
 from tests.runtime.cuda.codegen.test_kernels import check_candidates, each_candidate
 from tests.runtime.cuda.emulator import Emulator, Planner
 from tests.runtime.cuda.graphs import PRODUCTS, build
-from tests.runtime.cuda.plans import launches_of, parse
+from tests.runtime.cuda.plans import assert_compiles, launches_of, parse
 
 MATMUL = parse("g (float[40,256] a, float[256,32] b) => (y) { y = MatMul(a, b) }")
 
@@ -109,4 +108,4 @@ def test_they_compile_and_fit(capability, splitting, monkeypatch):
     model, feed = build(PRODUCTS["conv"])
     Session(model, device="cuda").bind(feed)
     assert all(kernel.shared_bytes <= planner.target.shared_bytes for kernel in planner.kernels.values())
-    assert all(code.startswith(b"\x7fELF") for code in Compiler(capability).compile_all(planner.kernels))
+    assert_compiles(planner.kernels.values(), capability)

@@ -6,6 +6,7 @@ from onnx_opt import Session
 from onnx_opt.runtime.cuda.driver.compiler import Compiler
 from tests.runtime.cuda.emulator import Planner
 from tests.runtime.cuda.graphs import OTHERS, PRODUCTS, build
+from tests.runtime.cuda.plans import assert_compiles
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC, from the dev extra")
 
@@ -21,9 +22,28 @@ def test_every_candidate_compiles(name, capability, monkeypatch):
     monkeypatch.setattr("onnx_opt.runtime.cuda.execution.engine.open_device", lambda index: planner)
     model, feed = build(GRAPHS[name])
     Session(model, device="cuda", precision="fp16").bind(feed)
-    machine_code = Compiler(capability).compile_all(planner.kernels)
-    assert machine_code
-    assert all(code.startswith(b"\x7fELF") for code in machine_code)
+    assert_compiles(planner.kernels.values(), capability)
+
+
+def test_kernels_that_wait_share_a_module_and_are_found_again(planner, monkeypatch, tmp_path):
+    monkeypatch.setenv("ONNX_OPT_CACHE", str(tmp_path))
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    model, feed = build(GRAPHS["conv-residual"])
+    Session(model, device="cuda", precision="fp16").bind(feed)
+    binaries = assert_compiles(planner.kernels.values(), 90)
+    assert len({binary.code for binary in binaries.values()}) < len(set(binaries.values())) == len(planner.kernels)
+    monkeypatch.delattr(Compiler, "_compile")
+    assert Compiler(90).compile_all(planner.kernels.values()) == binaries
+
+
+def test_the_pipeline_compiles_with_and_without_a_halo(planner):
+    model, feed = build(
+        "float[8,64,64,64] x | float[64,64,3,3] w, float[256,64,1,1] v | t = Conv<pads=[1,1,1,1]>(x, w) y = Conv(t, v)"
+    )
+    Session(model, device="cuda", precision="fp16").bind(feed)
+    pipelines = [kernel for kernel in planner.kernels.values() if kernel.name == "pipeline"]
+    assert {", 3, 3, 1, 1>;" in kernel.source for kernel in pipelines} == {False, True}
+    assert_compiles(pipelines, 90)
 
 
 def test_the_kernels_of_detectors_compile(planner):
@@ -42,4 +62,4 @@ def test_the_kernels_of_detectors_compile(planner):
     names = {kernel.name for kernel in planner.kernels.values()}
     assert names >= {"sort", "merge", "suppress", "tally", "compact", "roi_align", "scatter", "offsets", "join"}
     assert any("copy ==" in source for source in planner.kernels)
-    assert all(code.startswith(b"\x7fELF") for code in Compiler(90).compile_all(planner.kernels))
+    assert_compiles(planner.kernels.values(), 90)

@@ -5,13 +5,12 @@ import pytest
 
 from onnx_opt import Session
 from onnx_opt.runtime.cuda.codegen.recurrent import Share
-from onnx_opt.runtime.cuda.driver.compiler import Compiler
 from onnx_opt.runtime.cuda.schedule import recurrent
 from tests.judge import assert_same, run_onnxruntime
 from tests.runtime.cuda.codegen.test_kernels import assert_close, each_candidate
 from tests.runtime.cuda.emulator import Emulator, Planner
 from tests.runtime.cuda.graphs import build, random_feed
-from tests.runtime.cuda.plans import for_any_size, launch_names, programs_of
+from tests.runtime.cuda.plans import assert_compiles, for_any_size, launch_names, programs_of
 
 BOTH = 'direction="bidirectional"'
 LAYERS = {
@@ -123,4 +122,4 @@ def test_they_compile_and_fit(capability, precision, monkeypatch):
     kernels = [kernel for kernel in planner.kernels.values() if kernel.name == "recurrent"]
     assert all(kernel.shared_bytes <= planner.target.shared_bytes for kernel in kernels)
     assert any(kernel.split_k > 1 for kernel in kernels) == (capability == 90)
-    assert all(code.startswith(b"\x7fELF") for code in Compiler(capability).compile_all([kernels[0].source]))
+    assert_compiles(kernels[:1], capability)
