@@ -119,6 +119,7 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
         header="attention.cuh",
         attributes=launch_bounds(target, threads, _registers(heads, split), shared, split.split_k),
         shared_bytes=shared,
+        is_reversible=heads.past is None,
     )
     return replace(result, split_k=split.split_k, flops=heads.flops, arithmetic="16-bit")
 

@@ -177,6 +177,10 @@ class Emitter(Source):
         ctype = register_type(expr.dtype)
         if isinstance(expr, Apply):
             operands = [self.value(operand, point, guard) for operand in expr.operands]
+            if scalars.is_symmetric_quantization(expr) and self.width >= 4 and operands[0].endswith(f"[{LANE}]"):
+                name = self.name()
+                self.line(f"{ctype} {name}[{self.width}]; quantize_lanes({name}, {operands[0].partition('[')[0]});")
+                return f"{name}[{LANE}]"
             return self.define(ctype, scalars.formula(expr, operands, fast_math=self._fast_math and expr.half))
         if isinstance(expr, Load):
             return self._load(expr, point, guard)

@@ -95,7 +95,7 @@ def map_kernel(expr: Expr, out: Load, tile: Tile, *, fast_math: bool) -> Kernel:
             )
     for point, value in [(point, code.value(expr, point)) for point in points]:
         code.store(out, point, value)
-    return code.finish("window" if windows else "pointwise", dims.ceil_div(count, THREADS), THREADS)
+    return code.finish("window" if windows else "pointwise", dims.ceil_div(count, THREADS), THREADS, is_reversible=True)
 
 
 def team_kernel(
@@ -135,7 +135,8 @@ def team_kernel(
         code.share_out([out.shape[axis] for axis in inner], vector_width(out, inner[-1]), write)
     else:
         write([], f"{member} == 0")
-    return code.finish("normalize" if inner else "reduce", dims.ceil_div(rows.teams, threads // shape.size), threads)
+    blocks = dims.ceil_div(rows.teams, threads // shape.size)
+    return code.finish("normalize" if inner else "reduce", blocks, threads, is_reversible=True)
 
 
 def long_reductions(expr: Expr) -> list[tuple[Reduce, int]]:

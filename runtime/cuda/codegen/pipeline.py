@@ -176,6 +176,7 @@ class _Writer:
         self._itemsize = operands.a_type.itemsize
         self._row_shape = operands.a.shape[1 : 1 + operands.row_rank]
         self._column_tiles = _column_tiles(operands, plan)
+        self._tiles = dims.volume(self._ring.grid) * self._column_tiles
 
     def write(self, sums: Buffer, epilogue: Expr, out: Load, target: Target) -> Kernel:
         code = self._code
@@ -196,7 +197,7 @@ class _Writer:
             self._write_prefetch(epilogue, out)
         with code.block(f"const auto finish = [&](idx tile, {sum_type} (&sums)[{plan.bands}][P::SUMS]) {{", "};"):
             self._write_epilogue(sums, epilogue, out)
-        tiles = dims.volume(ring.grid) * self._column_tiles
+        tiles = self._tiles
         inner = self._halo.image.shape[-1] if self._halo else operands.b.shape[2]
         steps = ceil_div(min(self._ring.row_bytes, fixed(inner) * self._itemsize), warpgroups.STEP_BYTES)
         arguments = f"shared, {code.integer(tiles)}, {ring.depth}, produce, Multiply(), prefetch, finish"
@@ -227,11 +228,12 @@ class _Writer:
         code = self._code
         plan = self._plan
         grid = self._ring.grid
+        tile = code.define("idx", code.in_either_direction("tile", code.integer(self._tiles)))
         # Neighbouring blocks share the larger operand, so that it is read from memory once.
         if typical(self._operands.b.shape[1]) > 8 * typical(self._operands.rows) and not plan.keeps_columns:
-            column, *place = code.split("tile", (self._column_tiles, *grid))
+            column, *place = code.split(tile, (self._column_tiles, *grid))
         else:
-            *place, column = code.split("tile", (*grid, self._column_tiles))
+            *place, column = code.split(tile, (*grid, self._column_tiles))
         sides = (*[1] * (len(grid) - len(plan.sides)), *plan.sides)
         corner = [combine([index], [side]) for index, side in zip(place, sides, strict=True)]
         if plan.cluster > 1:

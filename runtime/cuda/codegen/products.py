@@ -225,6 +225,7 @@ class _Writer:
             preamble=self._warpgroup_mma(types),
             attributes=launch_bounds(self._target, self._threads, self._registers(), shared_bytes, tiling.split_k),
             shared_bytes=shared_bytes,
+            is_reversible=True,
         )
 
     def _registers(self) -> int:

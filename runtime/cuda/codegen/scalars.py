@@ -89,6 +89,11 @@ def formula(expr: Apply, operands: list[str], *, fast_math: bool) -> str:
     return call(function, dtype, operands)
 
 
+def is_symmetric_quantization(expr: Apply) -> bool:
+    zero = expr.operands[-1]
+    return expr.function.startswith("quantize") and isinstance(zero, Scalar) and zero.value == 0
+
+
 def call(function: str, dtype: DType, operands: list[str]) -> str:
     if function in _OPERATORS:
         return f" {_OPERATORS[function]} ".join(operands)

@@ -94,6 +94,7 @@ class Source:
         self._constants: dict[tuple[str, str], str] = {}
         self._reads: dict[Buffer, Dim] = {}
         self._writes: dict[Buffer, Dim] = {}
+        self._direction: int | None = None
         self._largest = 0
         self._extents: dict[Sym, None] = {}
 
@@ -251,6 +252,13 @@ class Source:
     def fault_flag(self) -> str:
         return self._parameter(FaultFlag, "int*", FaultFlag())
 
+    def in_either_direction(self, number: str, count: str) -> str:
+        """A block's or a tile's number, counted from whichever end the launch is told."""
+        if self._direction is None:
+            self._direction = len(self._arguments)
+        is_backwards = self._parameter("direction", "bool", np.False_)
+        return f"{is_backwards} ? {count} - 1 - {number} : {number}"
+
     def finish(
         self,
         name: str,
@@ -261,8 +269,9 @@ class Source:
         preamble: str = "",
         attributes: str = "",
         shared_bytes: int = 0,
+        is_reversible: bool = False,
     ) -> Kernel:
-        statements = self._for_each_block(blocks, reuses_shared=bool(shared_bytes))
+        statements = self._for_each_block(blocks, reuses_shared=bool(shared_bytes), is_reversible=is_reversible)
         lines = [
             f'#include "{header}"',
             *filter(None, [preamble]),
@@ -281,15 +290,18 @@ class Source:
             writes=tuple(self._writes),
             shared_bytes=shared_bytes,
             extents=tuple(self._extents) if self._largest <= LARGEST_32_BIT_INDEX else None,
+            direction=self._direction,
             traffic=tuple((count, buffer) for buffer, count in (*self._reads.items(), *self._writes.items())),
         )
 
-    def _for_each_block(self, blocks: Dim, *, reuses_shared: bool) -> list[str]:
+    def _for_each_block(self, blocks: Dim, *, reuses_shared: bool, is_reversible: bool) -> list[str]:
         """A grid is fixed once it is captured. Where the number of blocks is not, each of the grid's takes several."""
         if not isinstance(blocks, Sym):
-            return [f"const idx {BLOCK} = blockIdx.x;", *self._blocks[0]]
+            number = self.in_either_direction("idx(blockIdx.x)", str(blocks)) if is_reversible else "blockIdx.x"
+            return [f"const idx {BLOCK} = {number};", *self._blocks[0]]
         count = self._constant("idx", self._cell(blocks))  # below some index, and so within reach
-        turn = f"{{ run({BLOCK}); __syncthreads(); }}" if reuses_shared else f"run({BLOCK});"
+        number = self.in_either_direction(BLOCK, count) if is_reversible else BLOCK
+        turn = f"{{ run({number}); __syncthreads(); }}" if reuses_shared else f"run({number});"
         loop = f"for (idx {BLOCK} = blockIdx.x; {BLOCK} < {count}; {BLOCK} += gridDim.x) {turn}"
         inner = (f"  {statement}" for statement in self._blocks[0])
         return [f"const auto run = [&](idx {BLOCK}) {{", *inner, "};", "#pragma unroll 1", loop]

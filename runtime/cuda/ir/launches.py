@@ -72,6 +72,8 @@ class Kernel:
     """How many elements it touches in each buffer."""
     flops: Dim = 0
     arithmetic: Arithmetic = "float32"
+    direction: int | None = None
+    """Which argument, if any, makes it take its blocks from the last to the first."""
 
     @functools.cached_property
     def source(self) -> str:
@@ -82,6 +84,13 @@ class Kernel:
         """Where each lies in the bytes that are passed to the device."""
         sizes = (TENSOR_MAP_BYTES if isinstance(each, TensorMap) else _SLOT_BYTES for each in self.arguments)
         return [*itertools.accumulate(sizes, initial=0)][:-1]
+
+    def backwards(self) -> Kernel:
+        if self.direction is None:
+            return self
+        return replace(
+            self, arguments=(*self.arguments[: self.direction], np.True_, *self.arguments[self.direction + 1 :])
+        )
 
     def fitted_to(self, point: Point) -> Kernel:
         """With 64-bit indices, if these sizes need them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from onnx_opt.rewriter.ir import dims
@@ -30,7 +30,8 @@ def plan(device: Device, tuner: Tuner, stage: Stage, ranges: coverage.Ranges, *,
     covers = tunes and stage.mode is Mode.RANGED and bool(hint.variables)
     points = coverage.tuning_points(stage, device.target, ranges) if covers else [hint]
     scheduled, scales = schedule(tuner, [task.choice for task in stage.tasks], points, explore=tunes)
-    steps = [_step(device, task.nodes, each, scales, hint) for task, each in zip(stage.tasks, scheduled, strict=True)]
+    directed = zip(stage.tasks, _there_and_back(scheduled), strict=True)
+    steps = [_step(device, task.nodes, each, scales, hint) for task, each in directed]
     launches = [launch for step in steps for launch in step.every_launch()]
     _guard_indices(stage.env, launches)
     signature = stage.request.signature()
@@ -76,6 +77,18 @@ def plan(device: Device, tuner: Tuner, stage: Stage, ranges: coverage.Ranges, *,
     turns = streams.turns(ordered, layout)
     branched = tuple(replace(step, turn=turn) for step, turn in zip(ordered, turns, strict=True))
     return [serial, replace(serial, steps=branched, layout=layout)]
+
+
+def _there_and_back(steps: Iterable[Scheduled]) -> Iterator[Scheduled]:
+    """Each kernel starts at the end of its tensors where the one before stopped, since that is still in the cache."""
+    is_backwards = False
+    for step in steps:
+        kernels = {each for launches in step.launches for each in launches if isinstance(each, Kernel)}
+        is_backwards = not is_backwards and any(kernel.direction is not None for kernel in kernels)
+        if is_backwards:
+            turned: dict[Launch, Launch] = {kernel: kernel.backwards() for kernel in kernels}
+            step = replace(step, launches=[[turned.get(each, each) for each in launches] for launches in step.launches])
+        yield step
 
 
 def _step(device: Device, nodes: tuple[str, ...], scheduled: Scheduled, scales: Sequence[Scale], hint: Point) -> Step:

@@ -143,6 +143,9 @@ OTHERS = {
     "integers": "int64[4,6] x | int64[6] d = {-3,2,5,-7,1,4} | q = Div(x, d) m = Mod(x, d) y = Mul(q, m)",
     "requantize": "int8[4,64] x | float a = {0.25}, float b = {0.5}, int8 z = {-3}, uint8 u = {201}"
     "| d = DequantizeLinear(x, a, z) r = Neg(d) y = QuantizeLinear(r, b, u)",
+    "quantize-symmetric": "int8[4,64] x | float a = {0.75}, float b = {0.5}, int8 z = {0}, uint8 u = {0}"
+    "| d = DequantizeLinear(x, a) s = QuantizeLinear(d, b, z) e = Add(d, d) t = QuantizeLinear(e, b, u)"
+    "i = Cast<to=6>(s) j = Cast<to=6>(t) y = Sub(i, j)",
     "quantize": "float[4,300] x | | y, scale, zero = DynamicQuantizeLinear(x)",
 }
 

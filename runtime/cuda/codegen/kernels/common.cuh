@@ -170,6 +170,16 @@ template <class T> DEVICE float as_float(T x) { return x; }
 DEVICE float as_float(u8 x) { return bit_cast<float>(ROUNDER_BITS | x) - ROUNDER; }
 DEVICE float as_float(i8 x) { return bit_cast<float>(ROUNDER_BITS | (u8(x) ^ 128)) - (ROUNDER + 128); }
 
+template <class T, int COUNT>
+DEVICE void quantize_lanes(T (&codes)[COUNT], const float (&steps)[COUNT]) {
+  Vector<u32, COUNT / 4> words;
+  LANES(COUNT / 4) {
+    const float* four = steps + 4 * lane;
+    words.items[lane] = push_bytes(T(), four[0], four[1], push_bytes(T(), four[2], four[3], 0));
+  }
+  LANES(COUNT) codes[lane] = words.items[lane / 4] >> lane % 4 * 8;
+}
+
 constexpr float LOG2_E = 1.4426950408889634f;
 DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 

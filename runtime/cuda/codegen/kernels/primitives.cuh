@@ -11,6 +11,16 @@ DEVICE float from_f16(u16 bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
+// Rounds and saturates two numbers, and shifts them into a word from below. On 9.0, this is one instruction.
+#define PUSH_BYTES(T, type)                                                    \
+  DEVICE u32 push_bytes(T, float low, float high, u32 word) {                  \
+    asm("cvt.pack.sat." type ".s32.b32 %0, %2, %1, %0;"                        \
+        : "+r"(word) : "r"(__float2int_rn(low)), "r"(__float2int_rn(high)));   \
+    return word;                                                               \
+  }
+PUSH_BYTES(i8, "s8")
+PUSH_BYTES(u8, "u8")
+
 DEVICE u32 to_f16_pair(float low, float high) {
   u32 bits;
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));

@@ -15,6 +15,12 @@ inline float from_f16(u16 bits) {
   memcpy(&value, &bits, 2);
   return value;
 }
+template <class T>
+inline u32 push_bytes(T, float low, float high, u32 word) {
+  const float least = T(-1) < 0 ? -128 : 0;
+  const auto byte = [&](float x) { return x != x ? 0 : u32(i32(fminf(fmaxf(rintf(x), least), least + 255))) & 255; };
+  return word << 16 | byte(high) << 8 | byte(low);
+}
 inline u32 to_f16_pair(float low, float high) {
   const _Float16 pair[2] = {_Float16(low), _Float16(high)};
   u32 bits;
