@@ -15,9 +15,9 @@ from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div, degrees, fixed, roun
 from onnx_opt.runtime.cuda.ir.target import Target
 
 LEAST_MULTIPLICATIONS = 2**28
-_CANDIDATES = 3
+_CANDIDATES = 4
 _CANDIDATES_FOR_A_RANGE = 1
-_WORTH_TIMING = 1.12
+_WORTH_TIMING = 1.15
 """Times the best one's estimate."""
 _WIDTHS = (32, 64, 96, 128, 160, 192, 256)
 _CONSUMERS = ((1, 2), (2, 1), (2, 2))
@@ -57,7 +57,9 @@ def _possible(operands: Operands, target: Target) -> Iterator[Pipelining]:
         plain = Pipelining(bands, columns, *consumers)
         if plain.spare_registers < _LEAST_SPARE_REGISTERS:
             continue
-        plans = [plain, replace(plain, cluster=2)] if columns % (2 * COLUMN_GROUP) == 0 else [plain]
+        plans = [plain]
+        if columns % (2 * COLUMN_GROUP) == 0 and pipeline.is_boxed(operands, plain):
+            plans.append(replace(plain, cluster=2))
         if operands.halo:
             plans += [replace(plain, patches=patches) for patches in _layouts(bands * plain.team)]
         if columns < whole:

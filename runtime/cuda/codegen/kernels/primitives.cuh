@@ -49,7 +49,11 @@ DEVICE u8 to_e4m3_saturating(float value) {
 }
 #endif
 DEVICE u32 to_tf32(u32 bits) {
+#if __CUDA_ARCH__ >= 900  // one instruction, where the other takes several
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
   return bits;
 }
 DEVICE float max_or_nan(float a, float b) {

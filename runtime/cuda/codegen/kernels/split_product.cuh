@@ -25,7 +25,11 @@ struct SplitProduct : Product<float, float, float, ROWS, COLUMNS, STAGES, 0> {
   static DEVICE void split(u32& word, u32& correction, u32& least) {
     const float whole = bit_cast<float>(word);
     least = op::minimum(least, 2 * word - 1);
+#ifdef HAS_WARPGROUPS
+    word = to_tf32(word);
+#else
     word = (word + 0x1000) & ~0x1fffu;
+#endif
     const float low = whole - bit_cast<float>(word);
     correction = LOW_FIRST ? to_bf16_pair(low, whole) : to_bf16_pair(whole, low);
   }

@@ -37,7 +37,7 @@ CASES = [
     ("wide", Pipelining(1, 160)),
     ("wide", Pipelining(1, 256, team=2, teams=1)),
     ("integer", Pipelining(1, 64)),
-    ("strided", Pipelining(1, 64, cluster=2)),
+    ("strided", Pipelining(1, 64)),
     ("conv", Pipelining(1, 32, patches=(1, 1, 1))),
     ("conv", Pipelining(4, 64, patches=(2, 1, 2))),
     ("conv", Pipelining(2, 32, team=2, teams=1, patches=(1, 2, 2))),
@@ -63,10 +63,9 @@ def take(monkeypatch, plan):
     monkeypatch.setattr(Tuner, "answer", answer)
 
 
-# Four consumers leave the producer too few registers for the addresses that changing sizes need.
-SETTINGS = [(*case, False) for case in CASES] + [
-    (name, plan, True) for name, plan in CASES if plan.team < 2 or plan.teams < 2
-]
+# Where sizes change, the producer's threads copy. That rules out four consumers, and clusters.
+SETTINGS = [(*case, False) for case in CASES]
+SETTINGS += [(name, plan, True) for name, plan in CASES if plan.team * plan.teams == 2 and plan.cluster == 1]
 
 
 @pytest.mark.parametrize(("name", "plan", "is_ranged"), SETTINGS, ids=repr)
