@@ -83,7 +83,9 @@ def fuse_group_normalization(rw: Rewriter, node: Node, norm: Node, x: Tensor) ->
     scale, bias = (each.repeat(channels // groups) for each in [*weights, np.zeros(groups, x.dtype)][:2])
     if (image := view(rw, x, shape)) is None:
         return rw.decline("no constant Reshape gives the input the result's shape")
-    return rw.op("GroupNormalization", image, scale, bias, num_groups=groups, epsilon=attribute(norm, "epsilon"), opset=21)
+    return rw.op(
+        "GroupNormalization", image, scale, bias, num_groups=groups, epsilon=attribute(norm, "epsilon"), opset=21
+    )
 
 
 def _weight_axes(norm: Node) -> range:

@@ -8,6 +8,7 @@ from onnx_opt.passes.prepare.expansion import expand_function_operators
 from onnx_opt.passes.prepare.gates import split_gated_products
 from onnx_opt.passes.prepare.packed_projections import merge_packed_projections
 from onnx_opt.passes.prepare.rolls import gather_rolls
+from onnx_opt.passes.prepare.shortcuts import merge_summed_convolutions
 from onnx_opt.passes.prepare.unpacking import unpack_weights
 from onnx_opt.passes.prepare.unrolling import unroll_loops
 from onnx_opt.passes.prepare.upsampling import convolve_before_doubling
@@ -16,6 +17,14 @@ from onnx_opt.rewriter import Model, Options, PassManager, Repeat, Variable
 from onnx_opt.rewriter.inference import forget
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.info import Info
+
+_FOR_KERNELS = [
+    merge_packed_projections,
+    split_gated_products,
+    gather_rolls,
+    convolve_before_doubling,
+    merge_summed_convolutions,
+]
 
 
 def prepare(model: Model, device: str, *, precision: str | None = None, keep_io_types: bool = True) -> None:
@@ -26,8 +35,7 @@ def prepare(model: Model, device: str, *, precision: str | None = None, keep_io_
     if device == "cuda" and any(node.is_op("Loop", "Scan") for node in model.graph.walk()):
         PassManager([unroll_loops, *pipeline("cuda")], options=options).run(model)
     if device == "cuda":
-        for_kernels = [merge_packed_projections, split_gated_products, gather_rolls, convolve_before_doubling]
-        PassManager(for_kernels, options=options).run(model)
+        PassManager(_FOR_KERNELS, options=options).run(model)
     if device == "cpu":
         PassManager([unpack_weights], options=options).run(model)
         if precision in ("fp16", "bf16"):
