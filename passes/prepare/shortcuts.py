@@ -27,7 +27,7 @@ def merge_summed_convolutions(rw: Rewriter, first: Node, second: Node) -> Tensor
         return rw.decline("joining the inputs could move more bytes than it saves")
     biases = [bias.values for node in pair for bias in node.inputs[2:] if bias.name]
     joined = rw.op("Concat", *(_sampled(rw, node) for node in pair), axis=1)
-    return rw.op("Conv", joined, weights, sum(biases) if biases else None)
+    return rw.op("Conv", joined, weights, np.sum(biases, axis=0) if biases else None)
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -12,7 +12,7 @@ from onnx_opt.runtime.cuda.codegen.emitter import Emitter
 from onnx_opt.runtime.cuda.codegen.products import launch_bounds
 from onnx_opt.runtime.cuda.codegen.scalars import storage_type
 from onnx_opt.runtime.cuda.codegen.source import BLOCK, LANE, Index, combine
-from onnx_opt.runtime.cuda.ir.expressions import Apply, Buffer, Expr, Load, Scalar
+from onnx_opt.runtime.cuda.ir.expressions import Apply, Buffer, Expr, Load, Scalar, walk
 from onnx_opt.runtime.cuda.ir.launches import Kernel
 from onnx_opt.runtime.cuda.ir.sizes import ceil_div, fixed, opaque
 from onnx_opt.runtime.cuda.ir.target import Target
@@ -20,6 +20,8 @@ from onnx_opt.runtime.cuda.ir.target import Target
 QUERIES_OF_A_WARP = 16
 _PANEL_COLUMNS = 64
 _ROW_BYTES = 128
+_QUERIES = 1 << 2
+_KEYS = 1 << 3
 PRODUCTS = Buffer(FLOAT32, 0)
 """Stands for a query's product with a key in the expression of its score."""
 
@@ -105,10 +107,10 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
     arguments = [rows(heads.q, own_head, code.integer(queries))]
     arguments += [rows(heads.k, shared_head, filled), rows(heads.v, shared_head, filled)]
     arguments += [code.text(combine([block], [QUERIES_OF_A_WARP * split.warps])), reach]
-    causal = str(heads.past is not None).lower()
-    options = f"{ctype}, {head}, {value_head}, {split.warps}, {split.keys}, {split.split_k}, {causal}"
     factor = _only_factor(heads.score)
-    attention = f"Attention<{options}, {str(bool(factor)).lower()}>{{{code.scalar(factor or 1, FLOAT32)}}}"
+    traits = ", ".join(str(each).lower() for each in (heads.past is not None, bool(factor), _is_padded(heads.score)))
+    options = f"{ctype}, {head}, {value_head}, {split.warps}, {split.keys}, {split.split_k}, {traits}"
+    attention = f"Attention<{options}>{{{code.scalar(factor or 1, FLOAT32)}}}"
     code.line(f"DYNAMIC_SHARED(shared); {attention}.run({', '.join(arguments)}, shared, score, write);")
     threads = 32 * split.warps
     shared = split.shared_bytes(heads)
@@ -142,6 +144,13 @@ def _only_factor(score: Expr) -> float | None:
     if not isinstance(products, Load) or not isinstance(factor, Scalar) or isinstance(factor.value, Sym):
         return None
     return factor.value if factor.value > 0 else None
+
+
+def _is_padded(score: Expr) -> bool:
+    """Whether a mask or a bias varies along the keys, and none along the queries."""
+    leaves = (part for part in walk(score) if not isinstance(part, Apply))
+    axes = [part.axes for part in leaves if not isinstance(part, Load) or part.buffer is not PRODUCTS]
+    return any(each & _KEYS for each in axes) and not any(each & _QUERIES for each in axes)
 
 
 def _registers(heads: Heads, split: Split) -> int:

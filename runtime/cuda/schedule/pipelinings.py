@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 from onnx_opt.runtime.cuda.codegen import pipeline, warpgroups
@@ -41,7 +40,8 @@ def pipelinings(operands: Operands, epilogue: Expr, target: Target, point: Point
     """The few that are best for these sizes, the very best first."""
     if not pipeline.applies(operands, target) or point(operands.rows * operands.b.size) < LEAST_MULTIPLICATIONS:
         return []
-    clocks = {plan: _clocks(operands, epilogue, plan, target, point) for plan in _possible(operands, target)}
+    rings = _possible(operands, target)
+    clocks = {plan: _clocks(operands, epilogue, plan, ring, target, point) for plan, ring in rings.items()}
     least = min(clocks.values())
     kinds: dict[Pipelining, Pipelining] = {}
     for plan in sorted(clocks, key=clocks.__getitem__):
@@ -50,7 +50,8 @@ def pipelinings(operands: Operands, epilogue: Expr, target: Target, point: Point
     return [*kinds.values()][: _CANDIDATES_FOR_A_RANGE if degrees(operands.rows) else _CANDIDATES]
 
 
-def _possible(operands: Operands, target: Target) -> Iterator[Pipelining]:
+def _possible(operands: Operands, target: Target) -> dict[Pipelining, Ring]:
+    rings = {}
     whole = fixed(round_up(operands.b.shape[1], COLUMN_GROUP))
     widths = [width for width in _WIDTHS if width <= whole]
     for bands, columns, consumers in itertools.product((1, 2, 4), widths, _CONSUMERS):
@@ -62,18 +63,16 @@ def _possible(operands: Operands, target: Target) -> Iterator[Pipelining]:
             plans.append(replace(plain, cluster=2))
         if operands.halo:
             plans += [replace(plain, patches=patches) for patches in _layouts(bands * plain.team)]
-        if columns < whole:
-            kept = (replace(plan, keeps_columns=True) for plan in plans if plan.cluster == 1)
-            plans += [plan for plan in kept if _keeps_b(operands, plan, target)]
         for plan in plans:
-            if plan.spare_registers >= _SPARE_REGISTERS_BY_THREADS or pipeline.is_boxed(operands, plan):
-                ring = Ring.of(operands, plan)
-                if max(ring.box) <= LONGEST_BOX_SIDE and ring.stages(target) >= _LEAST_STAGES:
-                    yield plan
-
-
-def _keeps_b(operands: Operands, plan: Pipelining, target: Target) -> bool:
-    return pipeline.resident_blocks(operands, plan, target) > 0 and Ring.of(operands, plan).keeps_b(target)
+            if plan.spare_registers < _SPARE_REGISTERS_BY_THREADS and not pipeline.is_boxed(operands, plan):
+                continue
+            ring = Ring.of(operands, plan)
+            if max(ring.box) > LONGEST_BOX_SIDE or ring.stages(target) < _LEAST_STAGES:
+                continue
+            rings[plan] = ring
+            if columns < whole and plan.cluster == 1 and (held := replace(ring, has_one_b=True)).keeps_b(target):
+                rings[replace(plan, keeps_columns=True)] = held
+    return {plan: ring for plan, ring in rings.items() if pipeline.resident_blocks(operands, plan, target)}
 
 
 def _layouts(patches: int) -> list[tuple[int, int, int]]:
@@ -81,8 +80,7 @@ def _layouts(patches: int) -> list[tuple[int, int, int]]:
     return [(planes, down, across) for planes, down, across in sides if planes * down * across == patches]
 
 
-def _clocks(operands: Operands, epilogue: Expr, plan: Pipelining, target: Target, point: Point) -> float:
-    ring = Ring.of(operands, plan)
+def _clocks(operands: Operands, epilogue: Expr, plan: Pipelining, ring: Ring, target: Target, point: Point) -> float:
     tiles = math.prod(map(point, ring.grid)) * ceil_div(fixed(operands.b.shape[1]), plan.columns)
     turns = ceil_div(tiles, pipeline.resident_blocks(operands, plan, target))
     instructions = plan.bands * plan.team * ring.taps * ring.row_bytes // warpgroups.STEP_BYTES

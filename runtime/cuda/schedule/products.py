@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -95,10 +96,10 @@ def _best(operands: Operands, epilogue: Expr, target: Target, point: Point) -> l
     tiled = tilings(operands, target, point)
     pipelined = pipelinings(operands, epilogue, target, point)
     if not pipelined or point(operands.rows * operands.b.size) < _SURELY_PIPELINED // 4:
-        return [*tiled, *pipelined[:2]]
+        return [plan for pair in itertools.zip_longest(tiled, pipelined[:2]) for plan in pair if plan]
     is_long = point(operands.tiles) >= _LONG_STAGES and point(operands.rows * operands.b.size) >= _SURELY_PIPELINED
     is_tall = point(operands.rows) >= _TALL
-    return [*pipelined, *tiled[: 1 if is_long and is_tall else 2]]
+    return [*pipelined[:2], tiled[0], *pipelined[2:], *tiled[1 : 1 if is_long and is_tall else 2]]
 
 
 class _Writer:

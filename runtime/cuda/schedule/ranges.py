@@ -11,6 +11,7 @@ from onnx_opt.rewriter.ir.dims import Sym
 from onnx_opt.runtime.cuda.ir.launches import Kernel, Launch
 from onnx_opt.runtime.cuda.ir.program import Scale
 from onnx_opt.runtime.cuda.ir.sizes import Point, degrees, known_step
+from onnx_opt.runtime.cuda.schedule.budget import within_budget
 from onnx_opt.runtime.cuda.schedule.choices import Choice
 from onnx_opt.runtime.cuda.schedule.tuning import Pick, Question, Tuner
 
@@ -74,6 +75,8 @@ def _tuned(tuner: Tuner, rungs: dict[Choice, list[Point]], explore: bool) -> dic
         for rung, point in enumerate(points)
         if rung % _STRIDE == 0 or rung == len(points) - 1
     }
+    if explore and len(searched) == len(rungs):  # along a ladder, the same candidates serve many sizes
+        searched = dict(zip(searched, within_budget([*searched.values()]), strict=True))
     ask(searched)
     between = {}
     for choice, points in rungs.items():

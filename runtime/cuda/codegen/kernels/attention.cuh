@@ -28,15 +28,15 @@ struct Panels {
 
 // A turn takes KEYS keys, and the blocks of a cluster share the turns if SPLIT_K > 1.
 // With CAUSAL, query i sees the keys up to i + past. If SCALED, the scores are only multiplied by a positive `factor`,
-// which then joins the exponential's own multiplication.
-template <class T, int HEAD, int VALUE_HEAD, int WARPS, int KEYS, int SPLIT_K, bool CAUSAL, bool SCALED>
+// which then joins the exponential's own multiplication. If PADDED, all queries have the same mask.
+template <class T, int HEAD, int VALUE_HEAD, int WARPS, int KEYS, int SPLIT_K, bool CAUSAL, bool SCALED, bool PADDED>
 struct Attention {
   static constexpr int QUERIES = 16 * WARPS, THREADS = 32 * WARPS;
   using Q = Panels<QUERIES, HEAD>;
   using K = Panels<KEYS, HEAD>;
   using V = Panels<KEYS, VALUE_HEAD>;
   static constexpr int STAGE = K::BYTES + V::BYTES, SUMS = 32 * V::COUNT;
-  static constexpr float SLACK = 4;
+  static constexpr float SLACK = 4, MASKED = -1e30f;
 
   // A thread holds two of its warp's rows; the four threads of a quad share them.
   float factor;
@@ -50,8 +50,9 @@ struct Attention {
     const idx seen = CAUSAL ? op::minimum<idx>(k.count, top + QUERIES + past) : k.count;
     const idx first_key = SPLIT_K > 1 ? KEYS * blockIdx.y : 0, first_query = top + threadIdx.x / 32 * 16;
     const idx group_query = top + threadIdx.x / 128 * 64;
+    idx unpadded = seen;  // apart from `seen`, from which the compiler may know that all turns are whole
     const auto fetch = [&](idx key, u32 stage) {
-      if (key < seen) {
+      if (key < seen && key < unpadded) {
         K::template copy<THREADS>(stage, k, key);
         V::template copy<THREADS>(stage + K::BYTES, v, key);
       }
@@ -64,8 +65,10 @@ struct Attention {
     Q::template copy<THREADS>(q_tile, q, top);
     fetch(first_key, stages);
     fetch(first_key + SPLIT_K * KEYS, stages + STAGE);
+    if constexpr (PADDED) unpadded = without_padding(seen, score);
     int turn = 0;
     _Pragma("unroll 1") for (idx key = first_key; key < seen; key += SPLIT_K * KEYS, turn ^= 1) {
+      if (PADDED && key >= unpadded) break;
       const u32 stage = stages + turn * STAGE;
       await_copies<1>();
       publish_tiles();
@@ -89,10 +92,23 @@ struct Attention {
       fetch(key + 2 * SPLIT_K * KEYS, stage);
     }
     await_copies<0>();
-    if (first_key >= seen) __syncthreads();  // the queries' copies must land before their space is reused
+    if (first_key >= seen || (PADDED && SPLIT_K > 1)) __syncthreads();  // copies must land before their space is reused
     if constexpr (SPLIT_K > 1)
       if (!join_parts(shared)) return;
     finish(first_query, q.count, write);
+  }
+
+  // Masked keys at the end get no weight, unless all are masked. Looking also brings the mask into the cache.
+  template <class Score>
+  static DEVICE idx without_padding(idx keys, Score score) {
+    idx end = 0;
+    _Pragma("unroll 4") for (idx pair = threadIdx.x % 32; 2 * pair < keys; pair += 32) {
+      float biases[2] = {};
+      score(0, pair, false, biases);
+      LANES(2) if (2 * pair + lane < keys && !(biases[lane] < MASKED)) end = 2 * pair + lane + 1;
+    }
+    end = __shfl_sync(~0u, across_team<32, 1, 32>(end, op::maximum_of()), 0);  // tells the compiler that a warp agrees
+    return end ? end : keys;
   }
 
   DEVICE float weight(float difference) const { return fast_exp2(difference * (factor * LOG2_E)); }

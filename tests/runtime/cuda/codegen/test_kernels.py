@@ -14,7 +14,7 @@ from onnx_opt.runtime.cuda.schedule.tuning import Tuner
 from tests.judge import assert_same, run_onnxruntime
 from tests.runtime.cuda.emulator import Emulator
 from tests.runtime.cuda.graphs import OTHERS, PRODUCTS, build, with_unknown_sizes
-from tests.runtime.cuda.plans import for_any_size
+from tests.runtime.cuda.plans import for_any_size, launches_of
 
 GRAPHS = PRODUCTS | OTHERS
 # Relative L2 error: a few roundings to 11 or to 8 bits.
@@ -93,6 +93,22 @@ def test_warpgroups_and_clusters_are_right_in_the_emulator(name, is_ranged, gpu,
 def test_wide_heads_are_fused_in_99_kilobytes(gpu, monkeypatch):
     monkeypatch.setattr(Emulator, "capability", 89)
     assert "Split(warps=4, keys=32, split_k=1)" in check_candidates("attention-wide", "fp16", gpu, monkeypatch)
+
+
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min, -9.0])
+@pytest.mark.parametrize("causal", [0, 1])
+def test_padded_keys_are_skipped_only_if_they_get_no_weight(masked, causal, gpu, monkeypatch):
+    monkeypatch.setattr(Emulator, "capability", 90)
+    monkeypatch.setattr(Emulator, "multiprocessors", 132)
+    model, feed = build(f"float[5,1,201,16] q, float[5,1,1,201] m | | y = Attention<is_causal={causal}>(q, q, q, m)")
+    keys = np.arange(201)
+    is_used = np.stack([keys < 1, keys < 65, keys % 200 == 0, keys < 128, keys < (1 if masked == -np.inf else 0)])
+    feed["m"] = np.where(is_used, 0, masked).astype(np.float32).reshape(5, 1, 1, 201)
+    expected = Session(model).run(None, feed)
+    for _ in each_candidate(monkeypatch):
+        session = Session(model, device=gpu, precision="fp16")
+        assert_close(session.run(None, feed), expected, "fp16")
+        assert any(", true>{" in launch.source for launch in launches_of(session))
 
 
 def check_candidates(name, precision, gpu, monkeypatch, *, is_ranged=False):

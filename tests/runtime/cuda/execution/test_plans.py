@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,10 +15,11 @@ from onnx_opt.runtime.cuda.execution import plans
 from onnx_opt.runtime.cuda.ir.sizes import Point
 from onnx_opt.runtime.cuda.lowering import stages
 from onnx_opt.runtime.cuda.planning.memory import Lifetimes
+from onnx_opt.runtime.cuda.schedule import budget
 from tests.judge import assert_same, run_onnxruntime
 from tests.runtime.cuda import networks
 from tests.runtime.cuda.graphs import build, random_feed
-from tests.runtime.cuda.plans import for_any_size, parse, programs_of
+from tests.runtime.cuda.plans import for_any_size, launches_of, parse, programs_of
 
 each_network = pytest.mark.parametrize("name", ["encoder", "decoder", "resnet", "segformer"])
 ROWS = "g (float[N,8] x) => (float[N,8] y) <float[8] b = {1,2,3,4,5,6,7,8}> { t = Add(x, b) y = Softmax(t) }"
@@ -65,6 +67,27 @@ def test_each_range_of_sizes_gets_what_is_fastest_there(planner, monkeypatch):
         (action,) = invocations[0].replay.actions
         assert action.launch.name == name
         assert name == "product" or rows <= action.launch.call.rows <= 1.25 * rows
+
+
+def test_a_large_model_times_fewer_candidates_for_its_small_layers(planner, monkeypatch):
+    monkeypatch.setattr(budget, "MOST_CANDIDATES", 4)
+    model, feed = build(
+        "float[2048,1024] x, float[96,64] z | float[1024,4096] w, float[64,64] v"
+        "| a = MatMul(x, w) b = MatMul(z, v) s = ReduceMax(b) y = Mul(a, s)"
+    )
+    Session(model, device="cuda", precision="fp16").bind(feed)
+    flops = Counter(kernel.flops for kernel in planner.kernels.values() if kernel.flops)
+    assert flops[2 * 96 * 64 * 64] == 1
+    assert flops[2 * 2048 * 1024 * 4096] >= 3
+
+
+def test_neighbouring_kernels_run_through_their_tensors_in_opposite_directions(planner):
+    model, feed = build(
+        "float[256,64] x | float[64,64] w | a = MatMul(x, w) b = Softmax(a) c = MatMul(b, w) y = Softmax(c)"
+    )
+    session = Session(model, device="cuda", precision="fp16", keep_io_types=False)
+    session.run(None, {"x": feed["x"].astype(np.float16)})
+    assert [launch.arguments[launch.direction] for launch in launches_of(session)] == [True, False, True, False]
 
 
 def test_after_a_warm_up_no_request_in_its_ranges_captures_or_allocates(planner, monkeypatch):
