@@ -59,7 +59,11 @@ class Operands:
     overlapping: bool = False
     packed: Expr | None = None
     """What `b` holds, as [1, columns, blocks, block], if it is unpacked on its way into shared memory instead."""
+    scattered: Expr | None = None
+    """What `b` holds, if its batches are copied from where they lie instead."""
     tf32: bool = False
+    b_is_normal: bool = False
+    """Whether a product that splits floats need not look for tiny elements in `b`."""
     merged: int = 1
     """How many groups of a convolution each batch holds, with zeros between their weights."""
     halo: Halo | None = None
@@ -203,7 +207,8 @@ class _Writer:
         if operands.tf32 and operands.a_type == FLOAT32:
             types[:2] = ["tf32", "tf32"]
         if tiling.splits_floats:
-            code.line(f"using P = SplitProduct<{tiling.rows}, {tiling.columns}, {stages}>;")
+            is_normal = str(operands.b_is_normal).lower()
+            code.line(f"using P = SplitProduct<{tiling.rows}, {tiling.columns}, {stages}, {is_normal}>;")
         else:
             code.line(f"using P = Product<{', '.join(types)}, {tiling.rows}, {tiling.columns}, {stages}, {lag}>;")
         code.line(f"DYNAMIC_SHARED(shared); {sum_type} sums[P::SUMS];")
@@ -299,7 +304,8 @@ class _Writer:
                 small = typical(operands.b.size) * operands.a_type.itemsize <= _CACHED_BYTES
                 for turn, (column, exists) in enumerate(columns):
                     point = [self._batch, Index.of(column), *inner]
-                    self._copy(turn, *code.address(operands.b, point, both(inside, exists)), cached=small)
+                    source, guard = code.address(operands.scattered or operands.b, point, both(inside, exists))
+                    self._copy(turn, source, guard, cached=small)
         with code.block("const auto prepare_a = [&](int tile, u8* stage) {", "};"):
             if operands.raw:
                 inner, inside = inner_point(code, inner_shape)

@@ -56,6 +56,8 @@ class Buffer:
     """It is the caller's array, outside the arena. It outlives a run, which may update it in place."""
     owns_gaps: bool = False
     """Nothing else is stored between the rows of its one view, so a kernel may write there."""
+    is_normal: bool | None = None
+    """What `weights.is_normal` has found."""
     repacked: dict[Hashable, Buffer] = field(default_factory=dict)
     rearranged: dict[Hashable, Load] = field(default_factory=dict)
 

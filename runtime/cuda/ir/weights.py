@@ -30,6 +30,8 @@ _COMPARED_BYTES = 16 * 1024
 # Tables above this size are stored in the Session's 16-bit type; smaller ones keep their precision.
 _NARROWED_ELEMENTS = 64 * 1024
 _SHORT_AXIS = 4
+_LEAST_NORMAL = 2.0**-112
+"""As in split_product.cuh."""
 
 
 class Weights:
@@ -115,6 +117,16 @@ def is_weight(expr: Expr) -> bool:
     if not isinstance(expr, Load) or expr.buffer.source is None:
         return False
     return dims.is_static((*expr.shape, *expr.strides, expr.offset))
+
+
+def is_normal(expr: Expr) -> bool:
+    """Whether it is a float32 weight with no element so close to zero that its low bits would underflow."""
+    if not isinstance(expr, Load) or (source := expr.buffer.source) is None or source.dtype != FLOAT32:
+        return False
+    if expr.buffer.is_normal is None:
+        magnitudes = np.abs(source)
+        expr.buffer.is_normal = not magnitudes[magnitudes < _LEAST_NORMAL].any()
+    return expr.buffer.is_normal
 
 
 def on_host(expr: Expr) -> Array | None:

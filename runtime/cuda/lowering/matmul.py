@@ -13,13 +13,15 @@ from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import FLOAT8S, HALVES, Apply, Expr, Load, Reduce, Scalar, cast, walk
 from onnx_opt.runtime.cuda.ir.launches import Activation, MatmulCall
 from onnx_opt.runtime.cuda.ir.sizes import round_up, typical
-from onnx_opt.runtime.cuda.ir.weights import is_weight
+from onnx_opt.runtime.cuda.ir.weights import is_normal, is_weight
 from onnx_opt.runtime.cuda.lowering import few_rows, operations, quantized
 from onnx_opt.runtime.cuda.lowering.builder import Builder
 from onnx_opt.runtime.cuda.lowering.operands import (
     aligned,
     chunk_of,
     is_aligned,
+    is_looked_up,
+    looked_up,
     operand_type,
     pitch_of,
     stacked,
@@ -33,6 +35,7 @@ from onnx_opt.runtime.cuda.schedule.products import FEW_ROWS, Product
 from onnx_opt.runtime.cuda.schedule.tilings import is_worth_splitting
 
 _SHORTEST_INNER = 8
+_LEAST_SCALE = 2**-6
 _ROWS_THAT_REPAY_A_COPY = 64
 _MOST_LIBRARY_BATCHES = 65535
 _TENSOR_CORE_TYPES = (*HALVES, INT8, UINT8, FLOAT8S[0])
@@ -93,10 +96,21 @@ def product(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
         b = operations.reshape(builder, b, (1, *b.shape[-2:]))
         result = few_rows.product(builder, a, b, dtype) or rows_by_matrix(builder, a, b, dtype)
     else:
-        a, b = (operations.broadcast(builder, x, (*batch, *x.shape[-2:])) for x in (a, b))
-        a, b = (stacked(builder, x, (dims.volume(batch), *x.shape[-2:])) for x in (a, b))
-        result = _planned(builder, a, b, dtype)
+        result = _batched(builder, a, b, batch, dtype)
     return operations.reshape(builder, result, shape)
+
+
+def _batched(builder: Builder, a: Expr, b: Expr, batch: Shape, dtype: DType) -> Expr:
+    if isinstance(a, Apply) and a.function == "multiply" and operand_type(builder, a) == FLOAT32:
+        plain, factor = a.operands
+        is_mild = isinstance(factor, Scalar) and isinstance(factor.value, float) and _LEAST_SCALE <= factor.value < 1
+        if is_mild and is_aligned(plain, FLOAT32):  # attention's scale is free in the epilogue, and here takes a copy
+            sums = _batched(builder, plain, b, batch, dtype)
+            return Apply("multiply", dtype, sums, movement.remap(factor, sums.shape, [None] * len(sums.shape)))
+    a, b = (operations.broadcast(builder, x, (*batch, *x.shape[-2:])) for x in (a, b))
+    stacks = [(x, (dims.volume(batch), *x.shape[-2:])) for x in (a, b)]
+    a, b = (looked_up(builder, *each) or stacked(builder, *each) for each in stacks)
+    return _planned(builder, a, b, dtype)
 
 
 def rows_by_matrix(builder: Builder, a: Expr, b: Expr, dtype: DType) -> Expr:
@@ -160,12 +174,13 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | No
     if has_kernel:
         inner = round_up(inner, chunk_of(a_type))
         raw = _copied_operand(a, a_type)
-        a = a if raw else aligned(builder, a, a_type)
+        a = a if raw or (a_type == FLOAT32 and is_looked_up(a)) else aligned(builder, a, a_type)
     else:
         a = _for_library(builder, a, a_type)
+    scattered = b if has_kernel and b_type == FLOAT32 and is_looked_up(b) else None
     if isinstance(b, Load) and is_weight(b):
         padded = weight_rows(b, b_type, inner)
-    elif packed:
+    elif packed or scattered:
         padded = builder.allocate(b, b_type)
     else:
         padded = aligned(builder, b, b_type) if has_kernel else _for_library(builder, b, b_type)
@@ -188,7 +203,18 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | No
     matrix = movement.narrow(padded, 1, 0, columns)
     has_library = a_type in (*HALVES, FLOAT32, FLOAT64) and _is_few(batches) and dims.is_static(padded.shape)
     result = Product(
-        operands=Operands(a, matrix, len(a.shape) - 2, a_type, grouped=False, raw=raw, packed=packed, tf32=tf32),
+        operands=Operands(
+            a,
+            matrix,
+            len(a.shape) - 2,
+            a_type,
+            grouped=False,
+            raw=raw,
+            packed=packed,
+            scattered=scattered,
+            tf32=tf32,
+            b_is_normal=a_type == FLOAT32 and has_kernel and is_normal(b),
+        ),
         rows=batches * rows,
         columns=columns,
         pitch=pitch,

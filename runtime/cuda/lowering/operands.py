@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
-from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
+from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT32, DType
 from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES, COLUMN_GROUP
 from onnx_opt.runtime.cuda.ir import movement
-from onnx_opt.runtime.cuda.ir.expressions import HALVES, Expr, Load
-from onnx_opt.runtime.cuda.ir.sizes import divides, fixed, round_up
+from onnx_opt.runtime.cuda.ir.expressions import HALVES, Apply, Expr, Gather, Iota, Load, Scalar, cast
+from onnx_opt.runtime.cuda.ir.sizes import dense_strides, divides, fixed, round_up
 from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
 from onnx_opt.runtime.cuda.lowering import operations
 from onnx_opt.runtime.cuda.lowering.builder import Builder
@@ -76,3 +76,25 @@ def stacked(builder: Builder, expr: Expr, shape: Shape) -> Expr:
     stack = movement.reshape(expr, shape) or movement.reshape(builder.copy(expr, dtype), shape)
     assert stack is not None
     return stack
+
+
+def looked_up(builder: Builder, expr: Expr, shape: Shape) -> Gather | None:
+    """As `stacked` without its copy, for float32 matrices that lie unevenly apart, like the heads of a batch."""
+    if operand_type(builder, expr) != FLOAT32 or not is_aligned(expr, FLOAT32) or movement.reshape(expr, shape):
+        return None
+    number, *within = movement.coordinates(shape, movement.identity(3), [0] * 3)
+    batch = expr.shape[:-2]
+    places: list[Expr] = []
+    for size, step in zip(batch, dense_strides(batch), strict=True):
+        whole = Apply("floor_divide", INT32, cast(number, INT32), Scalar(step, INT32, shape))
+        places.append(Apply("remainder", INT32, whole, Scalar(size, INT32, shape)))
+    return Gather(expr, shape, [*places, *within])
+
+
+def is_looked_up(expr: Expr) -> bool:
+    """Whether our kernel can copy its rows from where they lie."""
+    if not isinstance(expr, Gather) or expr.fill or expr.checked or not is_aligned(expr.source, FLOAT32):
+        return False
+    *others, last = expr.coordinates
+    is_row = isinstance(last, Iota) and (last.strides, last.offset) == ((0, 0, 1), 0)
+    return is_row and expr.shape[-1] == expr.source.shape[-1] and not any(each.axes >> 2 for each in others)

@@ -21,7 +21,7 @@ from onnx_opt.runtime.cuda.ir.expressions import HALVES, Apply, Expr, Gather, Lo
 from onnx_opt.runtime.cuda.ir.guards import ShapeEnv
 from onnx_opt.runtime.cuda.ir.launches import Activation, ConvCall
 from onnx_opt.runtime.cuda.ir.sizes import ceil_div, dense_strides, divides, fixed, round_up
-from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
+from onnx_opt.runtime.cuda.ir.weights import is_normal, is_weight, repacked
 from onnx_opt.runtime.cuda.lowering import matmul, operations, reductions
 from onnx_opt.runtime.cuda.lowering.builder import Builder
 from onnx_opt.runtime.cuda.lowering.operands import aligned, chunk_of, operand_type, uses_tf32
@@ -244,6 +244,8 @@ def _planned(
     operands = Operands(
         unfolded, matrix, rank + 1, x_type, grouped=True, overlapping=overlapping, tf32=tf32, merged=merged
     )
+    if x_type == FLOAT32 and has_kernel:
+        operands = replace(operands, b_is_normal=is_normal(w))
     if rank in (2, 3) and set(geometry.strides) == {1} and math.prod(geometry.kernel[-2:]) > 1 and is_weight(w):
         operands = replace(operands, halo=Halo(image, geometry.kernel, geometry.dilations, geometry.before))
     product = Product(

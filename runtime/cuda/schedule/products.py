@@ -71,7 +71,8 @@ class Product:
 def choice(options: Options, product: Product, view: Load, expr: Expr, out: Load) -> Choice:
     """`expr` reads the sums through `view`. All three have the rows as their leading axes, and the columns last."""
     copies: dict[Expr, Any] = {}
-    operands = replace(product.operands, a=snapshot(product.operands.a, copies))
+    scattered = product.operands.scattered and snapshot(product.operands.scattered, copies)
+    operands = replace(product.operands, a=snapshot(product.operands.a, copies), scattered=scattered)
     by_teams = product.by_teams and snapshot(product.by_teams, copies)
     product = replace(product, operands=operands, first=snapshot(product.first, copies), by_teams=by_teams)
     expr = snapshot(expr, copies)
@@ -80,13 +81,13 @@ def choice(options: Options, product: Product, view: Load, expr: Expr, out: Load
         depth = round(2 * math.log2(typical(operands.b.shape[2])))
         inputs = repr((operands.a_type, operands.b.shape[:2], depth, operands.a.cost))
     else:
-        inputs = signature(operands.a) + signature(operands.packed or operands.b)
+        inputs = signature(operands.a) + signature(operands.packed or scattered or operands.b)
     return Choice(
         problem=repr((inputs, signature(expr), signature(out), operands.tf32, options.fast_math)),
         work=2 * operands.rows * operands.b.size,
         candidates=writer.candidates,
         last_resort=writer.by_loops,
-        reads=buffers_read(operands.a, operands.b, product.first, expr),
+        reads=buffers_read(operands.a, scattered or operands.b, product.first, expr),
         writes={out.buffer},
     )
 
@@ -195,8 +196,8 @@ class _Writer:
         return usual_kernel(self._options, replaced(self._expr, part, computed), self._out)
 
     def _unpacking(self) -> list[Kernel]:
-        """Fills `b` with a weight that is stored packed."""
-        packed = self._product.operands.packed
+        """Fills `b` with what is stored in another form."""
+        packed = self._product.operands.packed or self._product.operands.scattered
         if not packed:
             return []
         unpacked = self._product.operands.b.moved(packed.shape, dense_strides(packed.shape), 0)

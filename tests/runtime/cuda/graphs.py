@@ -21,6 +21,8 @@ PRODUCTS = {
     "| t = Gemm(x, w, b) u = Relu(t) y = MatMul(u, v)",
     "matmul-positions": "float[3,10,16] x | float[16,24] w, float[10,24] p | t = MatMul(x, w) y = Add(t, p)",
     "matmul-batched": "float[2,3,20,16] x, float[2,3,24,16] k | | t = Transpose<perm=[0,1,3,2]>(k) y = MatMul(x, t)",
+    "matmul-heads": "float[2,70,3,16] x, float[2,24,3,16] k | | q = Transpose<perm=[0,2,1,3]>(x)"
+    "t = Transpose<perm=[0,2,3,1]>(k) y = MatMul(q, t)",
     "matmul-broadcast": "float[2,1,9,12] x, float[3,12,10] k | | y = MatMul(x, k)",
     "matmul-vectors": "float[16] x, float[2,16,9] k | float[9] w | t = MatMul(x, k) y = MatMul(t, w)",
     "matmul-transposed-result": "float[2,24,16] x | float[16,8] w | t = MatMul(x, w) y = Transpose<perm=[0,2,1]>(t)",

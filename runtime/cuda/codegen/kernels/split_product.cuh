@@ -10,7 +10,7 @@
 #include "product.cuh"
 
 // After the stages, shared memory holds two tiles of b's corrections, which take turns.
-template <int ROWS, int COLUMNS, int STAGES>
+template <int ROWS, int COLUMNS, int STAGES, bool B_IS_NORMAL>
 struct SplitProduct : Product<float, float, float, ROWS, COLUMNS, STAGES, 0> {
   static constexpr int SUMS = COLUMNS / 2, A_BYTES = ROWS * 128, B_BYTES = COLUMNS * 128;
   static constexpr int STAGE_BYTES = A_BYTES + B_BYTES, AHEAD = STAGES - 1;
@@ -21,17 +21,17 @@ struct SplitProduct : Product<float, float, float, ROWS, COLUMNS, STAGES, 0> {
   struct Fragments { u32 high[4][4], corrections[4][4]; };
 
   // `least` follows the smallest magnitude, as twice its bits less one, so that zero counts as the largest.
-  template <bool LOW_FIRST>
+  template <bool IS_A>
   static DEVICE void split(u32& word, u32& correction, u32& least) {
     const float whole = bit_cast<float>(word);
-    least = op::minimum(least, 2 * word - 1);
+    if (IS_A || !B_IS_NORMAL) least = op::minimum(least, 2 * word - 1);
 #ifdef HAS_WARPGROUPS
     word = to_tf32(word);
 #else
     word = (word + 0x1000) & ~0x1fffu;
 #endif
     const float low = whole - bit_cast<float>(word);
-    correction = LOW_FIRST ? to_bf16_pair(low, whole) : to_bf16_pair(whole, low);
+    correction = IS_A ? to_bf16_pair(low, whole) : to_bf16_pair(whole, low);
   }
 
   static DEVICE void split_a(Fragments& a, const u8* stage, u32& least) {

@@ -5,6 +5,7 @@ import pytest
 
 from onnx_opt import Session
 from onnx_opt.runtime.cuda.schedule import products, tilings
+from tests.judge import one_node
 from tests.runtime.cuda.codegen.test_kernels import check_candidates, each_candidate
 from tests.runtime.cuda.emulator import Emulator, Planner
 from tests.runtime.cuda.graphs import PRODUCTS, build
@@ -45,7 +46,14 @@ def operands():
 
 @pytest.mark.parametrize(
     ("name", "capability", "is_ranged"),
-    [("matmul-long", 90, False), ("matmul-gelu", 90, True), ("conv", 80, False), ("dense-block", 90, False)],
+    [
+        ("matmul-heads", 90, False),
+        ("matmul-heads", 80, True),
+        ("matmul-long", 90, False),
+        ("matmul-gelu", 90, True),
+        ("conv", 80, False),
+        ("dense-block", 90, False),
+    ],
 )
 def test_every_tiling_is_right(name, capability, is_ranged, splitting, gpu, monkeypatch):
     monkeypatch.setattr(Emulator, "capability", capability)
@@ -59,6 +67,25 @@ def test_the_error_is_float32s_at_any_scale(a_scale, b_scale, multiply):
     a, b = (np.ldexp(x, scale).astype(np.float32) for x, scale in zip(operands(), (a_scale, b_scale), strict=True))
     exact = a.astype(np.float64) @ b
     assert np.linalg.norm(multiply(a, b) - exact) < 1e-6 * np.linalg.norm(exact)
+
+
+def test_the_heads_of_a_batch_are_read_where_they_lie(splitting, planner):
+    model, feed = build(PRODUCTS["matmul-heads"])
+    session = Session(model, device="cuda")
+    session.run(None, feed)
+    assert [launch.name for launch in launches_of(session)] == ["product"]
+
+
+@pytest.mark.parametrize("scale", [0, -135])
+def test_a_weight_is_checked_for_tiny_elements_once(scale, splitting, gpu, monkeypatch):
+    monkeypatch.setattr(Emulator, "capability", 90)
+    a, b = (np.ldexp(x, each).astype(np.float32) for x, each in zip(operands(), (60, scale), strict=True))
+    b[0] = 0
+    exact = a.astype(np.float64) @ b
+    model, feed = one_node("MatMul", {"x": a, "w": b}, a)
+    session = Session(model, device=gpu)
+    assert np.linalg.norm(session.run(None, feed)[0] - exact) < 1e-6 * np.linalg.norm(exact)
+    assert (", true>;" in launches_of(session)[-1].source) == (scale == 0)
 
 
 def test_infinities_and_nan_reach_only_their_own_results(multiply):
