@@ -17,6 +17,7 @@ from onnx_opt.passes.analysis.sensitivity import is_square
 from onnx_opt.rewriter import Constant, Graph, Node, Tensor
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array
+from onnx_opt.rewriter.ir.scans import finite_span, of_parts
 
 # The peak of data whose deviation is 1, such as a normalization's or a typical input's.
 _PEAK_OF_UNIT_DATA = 4.0
@@ -170,14 +171,13 @@ def _uncast(tensor: Tensor) -> Tensor:
 
 def _largest_gain(node: Node, weight: Array) -> float:
     """The largest Euclidean length of the weights of one output."""
-    by_rows = node.op == "Conv" or node.attrs.get("transB")
-    matrix = weight.reshape(len(weight), -1).T if by_rows else weight.reshape(-1, weight.shape[-1])
+    if node.op == "Conv" or node.attrs.get("transB"):
+        squares = np.concatenate(of_parts(_squares_of_rows, weight.reshape(len(weight), -1)))
+    else:
+        squares = np.sum(of_parts(lambda rows: _squares_of_rows(rows.T), weight.reshape(-1, weight.shape[-1])), axis=0)
+    return math.sqrt(squares.max())
+
+
+def _squares_of_rows(matrix: Array) -> Array:
     with np.errstate(all="ignore"):
-        return math.sqrt(np.einsum("ij,ij->j", matrix, matrix).max())
-
-
-def finite_span(values: Array) -> tuple[float, float]:
-    """The least and the greatest of zero and the finite values."""
-    low = float(values.min(initial=0))
-    high = float(values.max(initial=0))
-    return (low, high) if np.isfinite([low, high]).all() else finite_span(values[np.isfinite(values)])
+        return np.asarray(np.einsum("ij,ij->i", matrix, matrix), np.float64)

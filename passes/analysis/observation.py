@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from onnx_opt.passes.analysis.costs import Cost, cost_of
-from onnx_opt.passes.analysis.estimates import finite_span
 from onnx_opt.passes.analysis.flows import crossings
 from onnx_opt.passes.analysis.samples import Span, Style, make_sample, sample_shapes
 from onnx_opt.rewriter import Graph, Tensor, Variable
 from onnx_opt.rewriter.errors import InputError, OnnxOptError
 from onnx_opt.rewriter.ir.dtypes import FLOAT32
+from onnx_opt.rewriter.ir.scans import finite_span
 from onnx_opt.runtime.cpu.interpreter import Interpreter
 from onnx_opt.runtime.support import require_support, unsupported
 

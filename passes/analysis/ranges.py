@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnx_opt.passes.analysis.costs import Cost
-from onnx_opt.passes.analysis.estimates import Estimates, finite_span, is_spelled_norm
+from onnx_opt.passes.analysis.estimates import Estimates, is_spelled_norm
 from onnx_opt.passes.analysis.flows import crossings
 from onnx_opt.passes.analysis.masks import masking_nodes
 from onnx_opt.passes.analysis.observation import Spans, observe, observe_generated
@@ -17,6 +17,7 @@ from onnx_opt.passes.analysis.products import INTEGER_PRODUCTS, PRODUCTS, is_out
 from onnx_opt.rewriter import Constant, Graph, Node, Options, Tensor, Variable
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array, DType
+from onnx_opt.rewriter.ir.scans import finite_span
 
 # Other inputs will reach further than the samples did.
 _HEADROOM = 4

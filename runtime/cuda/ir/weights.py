@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 
@@ -10,9 +9,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from onnx_opt.rewriter.errors import UnsupportedError
-from onnx_opt.rewriter.ir import dims, dtypes
+from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Shape, Sym
 from onnx_opt.rewriter.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, UINT8, Array, DType
+from onnx_opt.rewriter.ir.scans import finite_span, of_parts
 from onnx_opt.runtime.cuda.ir.expressions import (
     DEVICE_TYPES,
     LARGEST_HALF,
@@ -124,8 +124,7 @@ def is_normal(expr: Expr) -> bool:
     if not isinstance(expr, Load) or (source := expr.buffer.source) is None or source.dtype != FLOAT32:
         return False
     if expr.buffer.is_normal is None:
-        magnitudes = np.abs(source)
-        expr.buffer.is_normal = not magnitudes[magnitudes < _LEAST_NORMAL].any()
+        expr.buffer.is_normal = not any(of_parts(lambda part: part[np.abs(part) < _LEAST_NORMAL].any(), source))
     return expr.buffer.is_normal
 
 
@@ -169,7 +168,5 @@ def to_bytes(array: Array) -> Array:
 
 
 def _largest(flat: Array) -> float:
-    largest = max(float(flat.max()), -float(flat.min()))
-    if dtypes.is_float(flat.dtype) and not math.isfinite(largest):
-        return float(np.abs(flat[np.isfinite(flat)]).max(initial=0))
-    return largest
+    low, high = finite_span(flat)
+    return max(-low, high)

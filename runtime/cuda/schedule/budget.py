@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from onnx_opt.runtime.cuda.schedule.tuning import Question
 
-MOST_CANDIDATES = 250
+MOST_CANDIDATES = 300
+"""A pipeline counts twice, since it takes twice as long to compile."""
 _LAUNCH_WORK = 3e9
 """The operations that the shortest kernel's time is worth."""
 _CHANCE = 0.4
@@ -26,7 +28,9 @@ def within_budget(questions: Sequence[Question]) -> list[Question]:
         own = [(problem, label) for label in question.candidates if "library" not in label]
         firsts.update(own[:1])
         promises |= {candidate: weight * _CHANCE**rank for rank, candidate in enumerate(own) if len(own) > 1}
-    dropped = set(sorted(promises, key=promises.__getitem__, reverse=True)[MOST_CANDIDATES:]) - firsts
+    ranked = sorted(promises, key=lambda each: (each in firsts, promises[each]), reverse=True)
+    spent = itertools.accumulate(2 if "Pipelining" in label else 1 for _, label in ranked)
+    dropped = {each for each, total in zip(ranked, spent, strict=True) if total > MOST_CANDIDATES} - firsts
 
     def trimmed(question: Question) -> Question:
         problem = question.choice.problem

@@ -46,7 +46,7 @@ def pipelinings(operands: Operands, epilogue: Expr, target: Target, point: Point
     kinds: dict[Pipelining, Pipelining] = {}
     for plan in sorted(clocks, key=clocks.__getitem__):
         if clocks[plan] <= _WORTH_TIMING * least:
-            kinds.setdefault(replace(plan, cluster=1, keeps_columns=False, patches=plan.patches and (1, 1, 1)), plan)
+            kinds.setdefault(replace(plan, keeps_columns=False, patches=plan.patches and (1, 1, 1)), plan)
     return [*kinds.values()][: _CANDIDATES_FOR_A_RANGE if degrees(operands.rows) else _CANDIDATES]
 
 

@@ -70,7 +70,7 @@ def test_each_range_of_sizes_gets_what_is_fastest_there(planner, monkeypatch):
 
 
 def test_a_large_model_times_fewer_candidates_for_its_small_layers(planner, monkeypatch):
-    monkeypatch.setattr(budget, "MOST_CANDIDATES", 4)
+    monkeypatch.setattr(budget, "MOST_CANDIDATES", 7)
     model, feed = build(
         "float[2048,1024] x, float[96,64] z | float[1024,4096] w, float[64,64] v"
         "| a = MatMul(x, w) b = MatMul(z, v) s = ReduceMax(b) y = Mul(a, s)"
