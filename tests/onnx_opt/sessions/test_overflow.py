@@ -57,6 +57,19 @@ def test_an_engine_that_narrows_by_itself_is_explained_in_float32():
         watch.check({model.graph.inputs[0]: np.float32([[5e3, 2]])}, [np.float32([[np.nan, np.nan]])])
 
 
+def test_the_gpu_looks_through_large_results_itself(gpu, monkeypatch, recwarn):
+    monkeypatch.setattr("onnx_opt.runtime.cuda.execution.engine._LEAST_SUMMED", 1)
+    text = "g (float[N,8] x) => (y) { hidden = MatMul(x, x) y = MatMul(hidden, x) }"
+    session = Session(parse(text), device=gpu, precision="fp16")
+    x = np.eye(8, dtype=np.float32)
+    with monkeypatch.context() as patch:
+        patch.delattr("onnx_opt.sessions.overflow._is_finite")
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], x)
+    assert not recwarn
+    with pytest.warns(RuntimeWarning, match="the tensor 'hidden'"):
+        session.run(None, {"x": 1e3 * x})
+
+
 def test_a_session_names_the_tensor():
     with pytest.warns(RuntimeWarning, match="the tensor 'hidden'"):
         Session(parse(MODEL), precision="fp16").run(None, {"x": np.float32([[5e3, 2]])})
