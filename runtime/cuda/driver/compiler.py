@@ -37,8 +37,10 @@ class Compiler:
         self._nvrtc = nvrtc
         # Hopper's warpgroup instructions exist only for its own architecture, "90a".
         architecture = "90a" if capability == 90 and warpgroups else capability
-        self._options = [b"--std=c++17", b"--minimal", f"--gpu-architecture=sm_{architecture}".encode()]
-        facts = repr((self._call(nvrtc.nvrtcVersion), self._options, headers()))
+        version = self._call(nvrtc.nvrtcVersion)
+        smaller_header = [b"--minimal"] if version >= [12, 4] else []
+        self._options = [b"--std=c++17", *smaller_header, f"--gpu-architecture=sm_{architecture}".encode()]
+        facts = repr((version, self._options, headers()))
         self.identity = hashlib.sha256(facts.encode()).hexdigest()
         self._cache = DiskCache("kernels", self.identity)
 
