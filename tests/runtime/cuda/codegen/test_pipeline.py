@@ -1,5 +1,7 @@
 """Hopper's kernel for large products, in each way to share the work out."""
 
+import dataclasses
+
 import pytest
 
 from onnx_opt import Session
@@ -71,8 +73,11 @@ SETTINGS += [(name, plan, True) for name, plan in CASES if plan.team * plan.team
 @pytest.mark.parametrize(("name", "plan", "is_ranged"), SETTINGS, ids=repr)
 def test_each_way_is_right(name, plan, is_ranged, gpu, monkeypatch):
     monkeypatch.setattr(Emulator, "capability", 90)
-    if not engine.open_device(0).target.has_warpgroups:
+    device = engine.open_device(0)
+    if not device.target.has_warpgroups:
         pytest.skip("the kernel is for Hopper")
+    device.target = dataclasses.replace(device.target, multiprocessors=2)  # so that a block takes tile after tile
+    monkeypatch.setattr(engine, "open_device", lambda index: device)
     take(monkeypatch, plan)
     monkeypatch.setattr(windows, "_LEAST_STEM_ELEMENTS", 0)
     model, feed = build(GRAPHS[name])
