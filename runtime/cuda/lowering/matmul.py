@@ -213,7 +213,7 @@ def _planned(builder: Builder, a: Expr, b: Expr, dtype: DType, packed: Expr | No
             packed=packed,
             scattered=scattered,
             tf32=tf32,
-            b_is_normal=a_type == FLOAT32 and has_kernel and is_normal(b),
+            b_is_normal=a_type == FLOAT32 and has_kernel and not tf32 and is_normal(b),
         ),
         rows=batches * rows,
         columns=columns,

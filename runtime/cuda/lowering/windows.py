@@ -244,7 +244,7 @@ def _planned(
     operands = Operands(
         unfolded, matrix, rank + 1, x_type, grouped=True, overlapping=overlapping, tf32=tf32, merged=merged
     )
-    if x_type == FLOAT32 and has_kernel:
+    if x_type == FLOAT32 and has_kernel and not tf32:
         operands = replace(operands, b_is_normal=is_normal(w))
     if rank in (2, 3) and set(geometry.strides) == {1} and math.prod(geometry.kernel[-2:]) > 1 and is_weight(w):
         operands = replace(operands, halo=Halo(image, geometry.kernel, geometry.dilations, geometry.before))
