@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dims import Dim, Sym
 from onnx_opt.rewriter.ir.dtypes import FLOAT32
-from onnx_opt.runtime.cuda.codegen.emitter import Emitter
-from onnx_opt.runtime.cuda.codegen.products import launch_bounds
+from onnx_opt.runtime.cuda.codegen.emitter import Emitter, both
+from onnx_opt.runtime.cuda.codegen.products import COLUMN_GROUP, clamped, launch_bounds
 from onnx_opt.runtime.cuda.codegen.scalars import storage_type
 from onnx_opt.runtime.cuda.codegen.source import BLOCK, LANE, Index, combine
 from onnx_opt.runtime.cuda.ir.expressions import Apply, Buffer, Expr, Load, Scalar, walk
@@ -20,6 +20,7 @@ from onnx_opt.runtime.cuda.ir.target import Target
 QUERIES_OF_A_WARP = 16
 _PANEL_COLUMNS = 64
 _ROW_BYTES = 128
+_GROUPS_AT_ONCE = 2
 _QUERIES = 1 << 2
 _KEYS = 1 << 3
 PRODUCTS = Buffer(FLOAT32, 0)
@@ -31,7 +32,7 @@ class Heads:
     """The views are [batch, heads, length, size], and `score` is [batch, heads, queries, keys]."""
 
     q: Expr
-    """A view, unless there is only one query."""
+    """A view, or a pointwise expression such as a rotation."""
     k: Load
     v: Load
     score: Expr
@@ -54,11 +55,14 @@ class Split:
     """How many a block takes in one turn. Warpgroups need a multiple of 64."""
     split_k: int = 1
     """How many blocks of a cluster share the keys."""
+    persistent: bool = False
+    """Whether a block stays for more queries, which it fetches while it finishes those before."""
 
     def shared_bytes(self, heads: Heads) -> int:
         key_panels = _panels(heads.k)
         value_panels = _panels(heads.v)
-        tiles = QUERIES_OF_A_WARP * self.warps * key_panels + 2 * self.keys * (key_panels + value_panels)
+        queries = QUERIES_OF_A_WARP * self.warps * (2 if self.persistent else 1)
+        tiles = queries * key_panels + 2 * self.keys * (key_panels + value_panels)
         partial_results = 32 * self.warps * 16 * (8 * value_panels + 1) if self.split_k > 1 else 0
         return max(_ROW_BYTES * tiles, partial_results)
 
@@ -66,64 +70,141 @@ class Split:
 def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Split, target: Target) -> Kernel:
     """`epilogue` and `out` are [*rows, heads * size], where the rows are the batch's queries."""
     code = Emitter(fast_math=True)
-    batch, count, queries, head = heads.q.shape
-    _, key_heads, keys, value_head = heads.v.shape
-    blocks = dims.ceil_div(queries, QUERIES_OF_A_WARP * split.warps)
-    grid = (batch, count, blocks)
-    if heads.past is None:
-        item, own_head, block = code.split(BLOCK, grid)
-    else:  # the last queries see the most keys, so they start first
-        item, block, own_head = code.split(BLOCK, (batch, blocks, count))
-        block = combine([block], [-1], blocks - 1)
-    shared_head = Index.of(code.define("idx", f"({code.text(own_head)}) / {code.integer(count // key_heads)}"))
-    assert isinstance(heads.q, Load)
-    ctype = storage_type(heads.q.buffer.dtype)
-
-    def rows(view: Load, head_index: Index, length: str) -> str:
-        start = f"{code.pointer(view)[0]} + ({code.text(combine([item, head_index], view.strides[:2]))})"
-        return f"{{{start}, {code.integer(view.strides[2])}, {length}}}"
-
-    write_score(code, heads, lambda: [item, own_head, Index.of("query")])
-    with code.block(f"const auto write = [&](idx query, idx piece, const {ctype} (&values)[8]) {{", "};"):
-        code.width = 8
-        code.substitutes = {results: code.define("float", f"values[{LANE}]")}
-        row = code.define("idx", code.text(combine([item, Index.of("query")], [queries, 1])))
-        column = combine([own_head, Index.of("piece")], [value_head, 8])._replace(lane=1)
-        point = [*code.split(row, out.shape[:-1]), column]
-        code.store(out, point, code.value(epilogue, point))
-    past = heads.past if isinstance(heads.past, Sym) else opaque(heads.past or 0)
-    reach = code.integer(past)
-    filled = code.integer(keys)
-    if heads.lengths:
-        code.width = 1
-        code.line("follow_previous_kernel();")
-        length = code.value(heads.lengths, [item])
-        # Any length is safe. Past these bounds, another changes nothing.
-        length = code.define(
-            "idx", f"op::minimum<i64>(op::maximum<i64>({length}, 0), {filled} + {code.integer(queries)})"
-        )
-        filled = f"op::minimum<idx>({length}, {filled})"
-        reach = f"{length} + {reach}"
-    arguments = [rows(heads.q, own_head, code.integer(queries))]
-    arguments += [rows(heads.k, shared_head, filled), rows(heads.v, shared_head, filled)]
-    arguments += [code.text(combine([block], [QUERIES_OF_A_WARP * split.warps])), reach]
-    factor = _only_factor(heads.score)
-    traits = ", ".join(str(each).lower() for each in (heads.past is not None, bool(factor), _is_padded(heads.score)))
-    options = f"{ctype}, {head}, {value_head}, {split.warps}, {split.keys}, {split.split_k}, {traits}"
-    attention = f"Attention<{options}>{{{code.scalar(factor or 1, FLOAT32)}}}"
-    code.line(f"DYNAMIC_SHARED(shared); {attention}.run({', '.join(arguments)}, shared, score, write);")
+    writer = _Writer(code, heads, split)
+    code.line("DYNAMIC_SHARED(shared);")
+    if split.persistent:
+        count = code.integer(writer.blocks)
+        with code.block(f"for (idx place = {BLOCK}, round = 0; place < {count}; place += gridDim.x, ++round) {{"):
+            with code.block("const auto following = [&] {", "};"):
+                exists = code.define("bool", f"place + gridDim.x < {count}")
+                number = code.define("idx", code.in_either_direction("idx(place + gridDim.x)", count))
+                keys = f"{exists} ? {code.integer(heads.k.shape[2])} : 0"
+                code.line(f"return {writer.work(code.define('idx', f'{exists} ? {number} : 0'), keys)};")
+            writer.write(code.define("idx", code.in_either_direction("place", count)), results, epilogue, out)
+    else:
+        writer.write(BLOCK, results, epilogue, out)
     threads = 32 * split.warps
     shared = split.shared_bytes(heads)
+    blocks = writer.blocks
+    if split.persistent:
+        resident = resident_blocks(heads, split, target)
+        blocks = resident if isinstance(blocks, Sym) else min(blocks, resident)
     result = code.finish(
         "attention",
-        dims.volume(grid),
+        blocks,
         threads,
         header="attention.cuh",
         attributes=launch_bounds(target, threads, _registers(heads, split), shared, split.split_k),
         shared_bytes=shared,
-        is_reversible=heads.past is None,
+        is_reversible=heads.past is None and not split.persistent,
     )
     return replace(result, split_k=split.split_k, flops=heads.flops, arithmetic="16-bit")
+
+
+def resident_blocks(heads: Heads, split: Split, target: Target) -> int:
+    each = target.resident_blocks(32 * split.warps, _registers(heads, split), split.shared_bytes(heads))
+    return max(each, 1) * target.multiprocessors
+
+
+class _Writer:
+    def __init__(self, code: Emitter, heads: Heads, split: Split) -> None:
+        self._code = code
+        self._heads = heads
+        self._split = split
+        self._ctype = storage_type(heads.k.buffer.dtype)
+        self._grid = (*heads.q.shape[:2], dims.ceil_div(heads.q.shape[2], QUERIES_OF_A_WARP * split.warps))
+        self.blocks = dims.volume(self._grid)
+
+    def write(self, number: str, results: Buffer, epilogue: Expr, out: Load) -> None:
+        code = self._code
+        heads = self._heads
+        split = self._split
+        item, head, _ = self._place(number)
+        write_score(code, heads, lambda: [item, head, Index.of("query")])
+        self._write_results(item, head, results, epilogue, out)
+        queries = "nullptr"
+        if not isinstance(heads.q, Load):
+            queries = "queries"
+            with code.block("const auto queries = [&](idx query, idx piece, float (&values)[8]) {", "};"):
+                code.width = 8
+                point = [item, head, Index.of("query"), Index.of("piece", 8)._replace(lane=1)]
+                code.statement(f"values[{LANE}] = {code.value(heads.q, point)};")
+        filled, reach = self._extent(item)
+        factor = _only_factor(heads.score)
+        traits = (heads.past is not None, bool(factor), _is_padded(heads.score), split.persistent)
+        sizes = (heads.q.shape[3], heads.v.shape[3], split.warps, split.keys, split.split_k)
+        options = ", ".join([self._ctype, *(str(each).lower() for each in (*sizes, *traits))])
+        rounds = ("round", "following") if split.persistent else ("0", "nullptr")
+        arguments = (self.work(number, filled), reach, rounds[0], "shared", queries, "score", "write", rounds[1])
+        code.line(f"Attention<{options}>{{{code.scalar(factor or 1, FLOAT32)}}}.run({', '.join(arguments)});")
+
+    def work(self, number: str, keys: str) -> str:
+        code = self._code
+        heads = self._heads
+        item, head, block = self._place(number)
+        sharing = code.integer(heads.q.shape[1] // heads.k.shape[1])
+        shared_head = Index.of(code.define("idx", f"({code.text(head)}) / {sharing}"))
+
+        def rows(view: Expr, head: Index, length: str) -> str:
+            if not isinstance(view, Load):
+                return f"{{nullptr, 0, {length}}}"
+            start = f"{code.pointer(view)[0]} + ({code.text(combine([item, head], view.strides[:2]))})"
+            return f"{{{start}, {code.integer(view.strides[2])}, {length}}}"
+
+        fields = [rows(heads.q, head, code.integer(heads.q.shape[2]))]
+        fields += [rows(heads.k, shared_head, keys), rows(heads.v, shared_head, keys)]
+        fields.append(code.text(combine([block], [QUERIES_OF_A_WARP * self._split.warps])))
+        return f"Work<{self._ctype}>{{{', '.join(fields)}}}"
+
+    def _place(self, number: str) -> list[Index]:
+        """The item, the head, and the block of queries."""
+        if self._heads.past is None:
+            return self._code.split(number, self._grid)
+        batch, count, blocks = self._grid
+        item, block, head = self._code.split(number, (batch, blocks, count))
+        # The last queries see the most keys, so they start first.
+        return [item, head, combine([block], [-1], blocks - 1)]
+
+    def _extent(self, item: Index) -> tuple[str, str]:
+        """How many keys count, and how far past its own position a query sees."""
+        code = self._code
+        heads = self._heads
+        reach = code.integer(heads.past if isinstance(heads.past, Sym) else opaque(heads.past or 0))
+        keys = code.integer(heads.k.shape[2])
+        if not heads.lengths:
+            return keys, reach
+        code.width = 1
+        code.line("follow_previous_kernel();")
+        given = code.value(heads.lengths, [item])
+        # Any length is safe. Past these bounds, another changes nothing.
+        most = f"{keys} + {code.integer(heads.q.shape[2])}"
+        length = code.define("idx", f"op::minimum<i64>(op::maximum<i64>({given}, 0), {most})")
+        return f"op::minimum<idx>({length}, {keys})", f"{length} + {reach}"
+
+    def _write_results(self, item: Index, head: Index, results: Buffer, epilogue: Expr, out: Load) -> None:
+        code = self._code
+        queries = self._heads.q.shape[2]
+        size = fixed(self._heads.v.shape[3])
+        groups = range(ceil_div(size, COLUMN_GROUP))
+        values = f"const Vector<{self._ctype}, 8> (&values)[2][{len(groups)}]"
+        with code.block(f"const auto write = [&](idx first, idx quad, {values}) {{", "};"):
+            code.width = 8
+            rows = []
+            for half in range(2):
+                query, exists = clamped(code, "first", str(8 * half), queries, QUERIES_OF_A_WARP * self._split.warps)
+                row = code.define("idx", code.text(combine([item, Index.of(query)], [queries, 1])))
+                rows.append((code.split(row, out.shape[:-1]), exists))
+            for start in groups[::_GROUPS_AT_ONCE]:
+                stores = []
+                for group in groups[start : start + _GROUPS_AT_ONCE]:
+                    piece, inside = clamped(code, "quad", str(4 * group), size // 8, 4)
+                    column = combine([head, Index.of(piece)], [size, 8])._replace(lane=1)
+                    for half, (row_point, exists) in enumerate(rows):
+                        code.substitutes = {results: code.define("float", f"values[{half}][{group}].items[{LANE}]")}
+                        point = [*row_point, column]
+                        stores.append((point, code.value(epilogue, point), both(exists, inside)))
+                for point, value, guard in stores:  # they come last, so that no load has to wait for one
+                    code.store(out, point, value, guard)
 
 
 def write_score(code: Emitter, heads: Heads, place: Callable[[], list[Index]]) -> None:

@@ -41,6 +41,8 @@ class TeamShape:
 
     size: int
     spacing: int = 1
+    rows: int = 1
+    """How many a team takes. They share the loads of what varies only along them, such as a norm's weights."""
 
 
 @dataclass(frozen=True)
@@ -87,15 +89,18 @@ def map_kernel(expr: Expr, out: Load, tile: Tile, *, fast_math: bool) -> Kernel:
     points = [thread_point(code, thread, out, order, steps)]
     for repeat in range(1, tile.repeats):
         points.append([index.shifted(repeat if axis == order[-2] else 0) for axis, index in enumerate(points[0])])
-    windows = unrolled_windows(expr)
-    if tile.repeats > 1:
-        for window in windows:
-            code.reduce_together(
-                window, [[i if window.axes >> a & 1 else Index() for a, i in enumerate(p)] for p in points]
-            )
-    for point, value in [(point, code.value(expr, point)) for point in points]:
+    for point, value in zip(points, values_together(code, expr, points), strict=True):
         code.store(out, point, value)
-    return code.finish("window" if windows else "pointwise", dims.ceil_div(count, THREADS), THREADS, is_reversible=True)
+    name = "window" if unrolled_windows(expr) else "pointwise"
+    return code.finish(name, dims.ceil_div(count, THREADS), THREADS, is_reversible=True)
+
+
+def values_together(code: Emitter, expr: Expr, points: Sequence[Indices]) -> list[str]:
+    """One thread's values at neighbouring points, whose windows share their loads."""
+    for window in unrolled_windows(expr) if len(points) > 1 else ():
+        own = [[index if window.axes >> axis & 1 else Index() for axis, index in enumerate(point)] for point in points]
+        code.reduce_together(window, own)
+    return [code.value(expr, point) for point in points]
 
 
 def team_kernel(
@@ -114,28 +119,36 @@ def team_kernel(
     member = code.define("idx", f"threadIdx.x / {shape.spacing} % {shape.size}")
     place = f"threadIdx.x / {shape.size * shape.spacing} * {shape.spacing} + threadIdx.x % {shape.spacing}"
     number = code.define("idx", f"{BLOCK} * {threads // shape.size} + {place}")
-    active = f"{number} < {code.integer(rows.teams)}"
-    # Spare teams repeat the last one's work, since every thread must reach the barriers.
-    clamped = code.define("idx", f"op::minimum<idx>({number}, {code.integer(rows.teams)} - 1)")
-    point = thread_point(code, clamped, out, rows.outer, dict.fromkeys(rows.outer[-1:], rows.width))
-    shared = frozenset(name for index in point for name, _ in index.terms)
+    points: dict[str, list[Index]] = {}
+    for turn in range(shape.rows):
+        row = number if shape.rows == 1 else code.define("idx", f"{number} * {shape.rows} + {turn}")
+        # Spare teams repeat the last one's work, since every thread must reach the barriers.
+        clamped = code.define("idx", f"op::minimum<idx>({row}, {code.integer(rows.teams)} - 1)")
+        exists = f"{row} < {code.integer(rows.teams)}"
+        points[exists] = thread_point(code, clamped, out, rows.outer, dict.fromkeys(rows.outer[-1:], rows.width))
+    shared = frozenset(name for point in points.values() for index in point for name, _ in index.terms)
     code.team = Team(shape.size, shape.spacing, threads, member, shared)
 
     def write(cell: Indices, guard: str) -> None:
-        full = [cell[inner.index(axis)] if axis in inner else index for axis, index in enumerate(point)]
-        value = code.value(expr, full)
-        code.store(out, full, value, both(active, guard))
-        if sequel:
-            code.substitutes = {out.buffer: value}
-            code.store(sequel[1], full, code.value(sequel[0], full), both(active, guard))
+        results = []
+        for exists, point in points.items():
+            full = [cell[inner.index(axis)] if axis in inner else index for axis, index in enumerate(point)]
+            value = code.value(expr, full)
+            results.append((out, full, value, both(exists, guard)))
+            if sequel:
+                code.substitutes = {out.buffer: value}
+                results.append((sequel[1], full, code.value(sequel[0], full), both(exists, guard)))
+        for result in results:  # stores come last, so that no load has to wait for one
+            code.store(*result)
 
     if sequel and not inner and (siblings := _siblings(rows.longest, sequel[0])):
-        code.reduce_in_one_pass(siblings, point)
+        for point in points.values():
+            code.reduce_in_one_pass(siblings, point)
     if inner:
         code.share_out([out.shape[axis] for axis in inner], vector_width(out, inner[-1]), write)
     else:
         write([], f"{member} == 0")
-    blocks = dims.ceil_div(rows.teams, threads // shape.size)
+    blocks = dims.ceil_div(rows.teams, threads // shape.size * shape.rows)
     return code.finish("normalize" if inner else "reduce", blocks, threads, is_reversible=True)
 
 

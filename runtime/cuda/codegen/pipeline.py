@@ -10,6 +10,7 @@ from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dims import Shape, Sym
 from onnx_opt.runtime.cuda.codegen import products, warpgroups
 from onnx_opt.runtime.cuda.codegen.emitter import Emitter, both
+from onnx_opt.runtime.cuda.codegen.moments import Moments
 from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES, COLUMN_GROUP, Halo, Operands
 from onnx_opt.runtime.cuda.codegen.scalars import storage_type
 from onnx_opt.runtime.cuda.codegen.source import Index, combine
@@ -23,6 +24,8 @@ PATCH_SIDE = 8
 PATCH_ROWS = PATCH_SIDE * PATCH_SIDE
 LONGEST_BOX_SIDE = 256
 _GROUP_THREADS = 128
+_GROUP_WARPS = 4
+_PREPARING_THREADS = 96
 _MOST_STAGES = 8
 _BARRIER_BYTES = 256
 _STAGE_ALIGNMENT = 1024
@@ -145,11 +148,31 @@ def resident_blocks(operands: Operands, plan: Pipelining, target: Target) -> int
     return most - most % _column_tiles(operands, plan) if plan.keeps_columns else most
 
 
+def pieces(operands: Operands, plan: Pipelining, images: int) -> int | None:
+    """As `products.pieces`."""
+    positions = fixed(operands.rows) // images
+    if plan.patches:
+        is_within_one = operands.a.shape[1] == images and (operands.row_rank > len(plan.sides) or plan.patches[0] == 1)
+    else:
+        is_within_one = positions % plan.sides[0] == 0
+    if images > 1 and not is_within_one:
+        return None
+    return fixed(dims.volume(Ring.of(operands, plan).grid)) // images * plan.cluster * plan.team * _GROUP_WARPS
+
+
 def kernel(
-    operands: Operands, sums: Buffer, epilogue: Expr, out: Load, plan: Pipelining, target: Target, *, fast_math: bool
+    operands: Operands,
+    sums: Buffer,
+    epilogue: Expr,
+    out: Load,
+    plan: Pipelining,
+    target: Target,
+    *,
+    fast_math: bool,
+    moments: Load | None = None,
 ) -> Kernel:
     """As `products.kernel`."""
-    result = _Writer(operands, plan, fast_math).write(sums, epilogue, out, target)
+    result = _Writer(operands, plan, fast_math).write(sums, epilogue, out, moments, target)
     arithmetic = arithmetic_of(operands.a_type, tf32=False)
     return replace(result, split_k=plan.cluster, flops=operands.flops, arithmetic=arithmetic)
 
@@ -178,7 +201,7 @@ class _Writer:
         self._column_tiles = _column_tiles(operands, plan)
         self._tiles = dims.volume(self._ring.grid) * self._column_tiles
 
-    def write(self, sums: Buffer, epilogue: Expr, out: Load, target: Target) -> Kernel:
+    def write(self, sums: Buffer, epilogue: Expr, out: Load, moments: Load | None, target: Target) -> Kernel:
         code = self._code
         operands = self._operands
         plan = self._plan
@@ -186,21 +209,25 @@ class _Writer:
         sum_type = "i32" if dtypes.is_integer(operands.a_type) else "float"
         stages = ring.stages(target)
         boxed = ring.a_bytes if is_boxed(operands, plan) else 0
-        keeps_b = str(ring.keeps_b(target)).lower()
+        prepared = self._halo.prepared if self._halo else None
+        flags = ", ".join(str(flag).lower() for flag in (ring.keeps_b(target), bool(prepared)))
         options = (plan.bands, plan.columns, plan.team, plan.teams, plan.cluster, stages, ring.a_room, boxed)
         code.line(f"using Layout = Patches<{', '.join(map(str, self._layout()))}>;")
-        code.line(f"using P = Pipeline<{sum_type}, Layout, {', '.join(map(str, options))}, {keeps_b}>;")
+        code.line(f"using P = Pipeline<{sum_type}, Layout, {', '.join(map(str, options))}, {flags}>;")
         code.line("P pipeline; DYNAMIC_SHARED(shared);")
         with code.block("const auto produce = [&](idx tile) {", "};"):
             self._write_copies()
+        with code.block("const auto prepare = [&](idx tile) {", "};"):
+            if self._halo and prepared:
+                self._write_preparation(self._halo, prepared)
         with code.block("const auto prefetch = [&](idx tile) {", "};"):
             self._write_prefetch(epilogue, out)
         with code.block(f"const auto finish = [&](idx tile, {sum_type} (&sums)[{plan.bands}][P::SUMS]) {{", "};"):
-            self._write_epilogue(sums, epilogue, out)
+            self._write_epilogue(sums, epilogue, out, moments)
         tiles = self._tiles
         inner = self._halo.image.shape[-1] if self._halo else operands.b.shape[2]
         steps = ceil_div(min(self._ring.row_bytes, fixed(inner) * self._itemsize), warpgroups.STEP_BYTES)
-        arguments = f"shared, {code.integer(tiles)}, {ring.depth}, produce, Multiply(), prefetch, finish"
+        arguments = f"shared, {code.integer(tiles)}, {ring.depth}, produce, prepare, Multiply(), prefetch, finish"
         code.line(f"pipeline.run<{steps}>({arguments});")
         resident = resident_blocks(operands, plan, target)
         threads = (1 + plan.team * plan.teams) * _GROUP_THREADS
@@ -223,8 +250,8 @@ class _Writer:
         pairs = (self._ring.box, plan.patches, self._halo.kernel, self._halo.dilations)
         return self._ring.row_bytes, *(size for each in pairs for size in (each[-1], each[-2]))
 
-    def _corner(self) -> tuple[list[Index], str]:
-        """The tile's first result along each row axis, and its first column."""
+    def _place(self) -> tuple[list[Index], Index]:
+        """The tile's number along each row axis, and along the columns."""
         code = self._code
         plan = self._plan
         grid = self._ring.grid
@@ -234,7 +261,14 @@ class _Writer:
             column, *place = code.split(tile, (self._column_tiles, *grid))
         else:
             *place, column = code.split(tile, (*grid, self._column_tiles))
-        sides = (*[1] * (len(grid) - len(plan.sides)), *plan.sides)
+        return place, column
+
+    def _corner(self) -> tuple[list[Index], str]:
+        """The tile's first result along each row axis, and its first column."""
+        code = self._code
+        plan = self._plan
+        place, column = self._place()
+        sides = (*[1] * (len(place) - len(plan.sides)), *plan.sides)
         corner = [combine([index], [side]) for index, side in zip(place, sides, strict=True)]
         if plan.cluster > 1:
             corner[0] = combine([corner[0], Index.of(code.define("idx", "blockIdx.y"))], [1, plan.rows])
@@ -275,22 +309,69 @@ class _Writer:
         code = self._code
         ring = self._ring
         tap_bytes = _pixel_bytes(halo)
-        steps = (*halo.kernel[:-2], ceil_div(tap_bytes, ring.row_bytes))
+        steps = self._steps(halo)
         with code.block(_copying("b"), "};"):
             outer, part = code.split("tile", (math.prod(steps[:-1]), steps[-1]))
             start = code.text(combine([outer, part], [ring.taps * tap_bytes, self._ring.row_bytes]))
             with code.block(f"LANES({ring.taps}) {{"):
                 self._copy_weights("target + lane * P::TAP_BYTES", f"{start} + lane * {tap_bytes}", left)
         with code.block(_copying("a"), "};"):
-            *taps, part = code.split("tile", steps)
-            moves = zip(corner[1:], (*taps, Index(), Index()), halo.dilations, halo.before, strict=True)
-            first = [corner[0], *(combine([index, tap], [1, gap], -before) for index, tap, gap, before in moves)]
+            first, part = self._box_of_stage(halo, corner)
             if is_boxed(self._operands, self._plan):
                 self._copy_box(
                     halo.image, ring.box, [*map(code.text, first), f"({code.text(part)}) * {self._ring.row_bytes}"]
                 )
             else:
                 self._copy_pixels(halo.image, first, part)
+
+    def _steps(self, halo: Halo) -> tuple[int, ...]:
+        return *halo.kernel[:-2], ceil_div(_pixel_bytes(halo), self._ring.row_bytes)
+
+    def _box_of_stage(self, halo: Halo, corner: list[Index]) -> tuple[list[Index], Index]:
+        """Its first pixel, and which slice of the channels it has."""
+        *taps, part = self._code.split("tile", self._steps(halo))
+        moves = zip(corner[1:], (*taps, Index(), Index()), halo.dilations, halo.before, strict=True)
+        return [corner[0], *(combine([index, tap], [1, gap], -before) for index, tap, gap, before in moves)], part
+
+    def _own_chunk(self, part: Index) -> tuple[str, Index]:
+        """The chunk of each pixel that a thread takes, and its channels."""
+        code = self._code
+        chunks = self._ring.row_bytes // CHUNK_BYTES
+        chunk = code.define("idx", f"threadIdx.x % {chunks}")
+        return chunk, combine([part, Index.of(chunk)], [chunks * code.width, code.width])._replace(lane=1)
+
+    def _write_preparation(self, halo: Halo, prepared: Expr) -> None:
+        """What lies outside the image stays zero."""
+        code = self._code
+        corner, _ = self._corner()
+        code.width = CHUNK_BYTES // self._itemsize
+        planes, *sides = self._ring.box
+        chunks = self._ring.row_bytes // CHUNK_BYTES
+        rank = len(prepared.shape)
+        pixel_axes = [rank - 3, rank - 2]
+
+        def skip_outside(point: list[Index], axes: list[int]) -> None:
+            inside = " && ".join(code.within(point[axis], prepared.shape[axis]) for axis in axes)
+            code.line(f"if (!({inside})) continue;")
+
+        with code.block(f"pipeline.change(shared, {self._ring.depth}, [&](int tile, u8* stage) {{", "});"):
+            first, part = self._box_of_stage(halo, corner)
+            chunk, channel = self._own_chunk(part)
+            code.line("#pragma unroll 1")
+            with code.block(f"for (idx layer = 0; layer < {planes}; ++layer) {{"):
+                start = [*_moved(first, [Index.of("layer"), Index(), Index()]), channel]
+                skip_outside(start, [axis for axis in range(rank) if axis not in pixel_axes])
+                for view in views_in(prepared):
+                    if not any(view.strides[axis] for axis in pixel_axes):  # it is read once for all pixels
+                        code.value(view, start)
+                each = _PREPARING_THREADS // chunks
+                code.line("#pragma unroll 2")
+                loop = f"idx pixel = (threadIdx.x - 32) / {chunks}; pixel < {math.prod(sides)}; pixel += {each}"
+                with code.block(f"for ({loop}) {{"):
+                    point = [*_moved(start[:-1], code.split("pixel", sides)), channel]
+                    skip_outside(point, pixel_axes)
+                    offset = f"Layout::offset(layer * {math.prod(sides)} + pixel, {chunk})"
+                    products.write_prologue(code, prepared, halo.image, offset, point, "")
 
     def _copy_pixels(self, image: Load, first: list[Index], part: Index) -> None:
         code = self._code
@@ -300,8 +381,7 @@ class _Writer:
         padded = Gather(
             image, beyond, coordinates(beyond, identity(len(beyond)), [0] * len(beyond)), Scalar(0, image.dtype)
         )
-        chunk = code.define("idx", f"threadIdx.x % {chunks}")
-        channel = combine([part, Index.of(chunk)], [chunks * code.width, code.width])._replace(lane=1)
+        chunk, channel = self._own_chunk(part)
         code.line("#pragma unroll 4")
         loop = f"idx pixel = threadIdx.x / {chunks}; pixel < {math.prod(box)}; pixel += {_GROUP_THREADS // chunks}"
         with code.block(f"for ({loop}) {{"):
@@ -343,18 +423,32 @@ class _Writer:
                     position = code.text(combine([*row, Index.of(column)], view.strides))
                     code.line(f"prefetch_line({code.pointer(view)[0]} + ({position}));")
 
-    def _write_epilogue(self, sums: Buffer, epilogue: Expr, out: Load) -> None:
+    def _write_epilogue(self, sums: Buffer, epilogue: Expr, out: Load, moments: Load | None) -> None:
         code = self._code
         plan = self._plan
         corner, left = self._corner()
         groups = range(plan.columns // COLUMN_GROUP)
         # It reads all that it needs for several groups, as far as there are registers, and then writes them.
         at_once = 4 if plan.spare_registers > 64 else 2
+        totals = moments and Moments(code, moments, out)
+        if totals:
+            at_once = max(at_once // 2 if totals.units <= 2 else at_once // 4, 1)
         for start in groups[::at_once]:
             for band in range(plan.bands):
                 rows = [self._owned_row(corner, band, half) for half in range(2)]
                 tile = products.Owned(f"sums[{band}]", rows, left, plan.columns, groups[start : start + at_once])
-                products.write_results(code, tile, sums, epilogue, out)
+                results = products.write_results(code, tile, sums, epilogue, out)
+                if totals:
+                    totals.add(results)
+            if totals:
+                totals.store(self._own_piece())
+
+    def _own_piece(self) -> Index:
+        code = self._code
+        plan = self._plan
+        within = [code.define("idx", each) for each in ("blockIdx.y", "pipeline.member", "threadIdx.x % 128 / 32")]
+        shape = (*self._ring.grid, plan.cluster, plan.team, _GROUP_WARPS)
+        return combine([*self._place()[0], *map(Index.of, within)], dense_strides(shape))
 
     def _owned_row(self, corner: list[Index], band: int, half: int) -> tuple[str, str]:
         """As `products.clamped`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,11 +11,13 @@ from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
 from onnx_opt.runtime.cuda.codegen import warpgroups
 from onnx_opt.runtime.cuda.codegen.emitter import Emitter, Indices, both
+from onnx_opt.runtime.cuda.codegen.loops import values_together
+from onnx_opt.runtime.cuda.codegen.moments import OWNED_COLUMNS, Moments, Written
 from onnx_opt.runtime.cuda.codegen.scalars import register_type, storage_type
 from onnx_opt.runtime.cuda.codegen.source import BLOCK, LANE, Index, combine
 from onnx_opt.runtime.cuda.ir.expressions import Buffer, Expr, Load
 from onnx_opt.runtime.cuda.ir.launches import Kernel, arithmetic_of
-from onnx_opt.runtime.cuda.ir.sizes import ceil_div, divides, opaque, typical
+from onnx_opt.runtime.cuda.ir.sizes import ceil_div, divides, fixed, opaque, typical
 from onnx_opt.runtime.cuda.ir.target import RESERVED_SHARED_BYTES, Target
 
 CHUNK_BYTES = 16
@@ -22,7 +25,9 @@ CHUNK_BYTES = 16
 COLUMN_GROUP = 32
 """A tile's columns come in multiples of this."""
 _STAGE_BYTES = 128
-_OWNED_COLUMNS = 8
+_ROWS_OF_A_WARP = 16
+_WINDOW_REGISTERS = 72
+_MOST_REGISTERS = 255
 _LAGGING_STAGES = 4
 _LEAST_SPLIT_STAGES = 3
 _MOST_SPLIT_STAGES = 5
@@ -42,6 +47,8 @@ class Halo:
     kernel: tuple[int, ...]
     dilations: tuple[int, ...]
     before: Shape
+    prepared: Expr | None = None
+    """What the windows see, if that is a pointwise function of `image`, which is applied in shared memory."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,8 @@ class Operands:
     merged: int = 1
     """How many groups of a convolution each batch holds, with zeros between their weights."""
     halo: Halo | None = None
+    computed: Expr | None = None
+    """What `a` holds, as [*pixels, channels], if its windows are computed on the way into shared memory instead."""
 
     @property
     def flops(self) -> Dim:
@@ -103,9 +112,20 @@ class Tiling:
 
 
 def kernel(
-    operands: Operands, sums: Buffer, epilogue: Expr, out: Load, tiling: Tiling, target: Target, *, fast_math: bool
+    operands: Operands,
+    sums: Buffer,
+    epilogue: Expr,
+    out: Load,
+    tiling: Tiling,
+    target: Target,
+    *,
+    fast_math: bool,
+    moments: Load | None = None,
 ) -> Kernel:
-    """`epilogue` and `out` have the result's rows as their leading axes, and its columns as the last."""
+    """`epilogue` and `out` have the result's rows as their leading axes, and its columns as the last.
+
+    `moments` is as for `Moments`, with the pieces in the order of the rows.
+    """
     b = operands.b
     inner = b.shape[2]
     # The layers of a dense block differ only in depth, and so share a kernel.
@@ -113,9 +133,17 @@ def kernel(
         chunk = CHUNK_BYTES // operands.a_type.itemsize
         depth = opaque(inner // chunk) * chunk
         operands = replace(operands, b=b.moved((*b.shape[:2], depth), (0, depth, 1), b.offset))
-    result = _Writer(operands, tiling, target, fast_math).write(sums, epilogue, out)
+    result = _Writer(operands, tiling, target, fast_math).write(sums, epilogue, out, moments)
     arithmetic = "split float32" if tiling.splits_floats else arithmetic_of(operands.a_type, tf32=operands.tf32)
     return replace(result, split_k=tiling.split_k, flops=operands.flops, arithmetic=arithmetic)
+
+
+def pieces(operands: Operands, tiling: Tiling, images: int) -> int | None:
+    """How many pieces of moments each image gets. None if a tile may hold rows of two."""
+    positions = fixed(operands.rows) // images
+    if operands.b.shape[0] != 1 or (images > 1 and positions % tiling.rows):
+        return None
+    return ceil_div(positions, tiling.rows) * tiling.rows // _ROWS_OF_A_WARP
 
 
 def launch_bounds(target: Target, threads: int, registers: int, shared_bytes: int, split_k: int) -> str:
@@ -143,6 +171,17 @@ def inner_point(code: Emitter, shape: Shape) -> tuple[list[Index], str]:
     return point, "" if divides(8, chunks) else code.define("bool", f"{chunk} < {code.integer(chunks)}")
 
 
+def write_prologue(code: Emitter, expr: Expr, raw: Load, offset: str, point: Indices, inside: str) -> None:
+    """Replaces a chunk of `raw`, at this offset in `stage`, with that of `expr`."""
+    name = code.name()
+    place = f"reinterpret_cast<{storage_type(raw.buffer.dtype)}*>(stage + {offset})"
+    code.line(f"{register_type(raw.dtype)} {name}[{code.width}]; load({name}, {place}, 0, true);")
+    code.substitutes = {raw.buffer: f"{name}[{LANE}]"}
+    value = code.variable(register_type(expr.dtype), code.value(expr, point, inside), per_lane=True)
+    code.line(f"if ({inside or 'true'}) store({place}, 0, {value.removesuffix(f'[{LANE}]')});")
+    code.substitutes = {}
+
+
 @dataclass(frozen=True)
 class Owned:
     """A thread's sums: in each of two rows, eight neighbours in each group of columns."""
@@ -158,23 +197,24 @@ class Owned:
     """In a grouped convolution, the tile's group and how many columns each has."""
 
 
-def write_results(code: Emitter, owned: Owned, sums: Buffer, epilogue: Expr, out: Load) -> None:
-    code.width = _OWNED_COLUMNS
+def write_results(code: Emitter, owned: Owned, sums: Buffer, epilogue: Expr, out: Load) -> list[Written]:
+    code.width = OWNED_COLUMNS
     batch, columns = owned.group_of_filters or (Index(), out.shape[-1])
     rows = [(code.split(row, out.shape[:-1]), exists) for row, exists in owned.rows]
     results = []
     for group in owned.groups:
         piece = code.define("idx", f"{owned.left} / 8 + {4 * group} + threadIdx.x % 4")
-        column = Index.of(piece, _OWNED_COLUMNS)._replace(lane=1)
+        column = Index.of(piece, OWNED_COLUMNS)._replace(lane=1)
         inside = "" if divides(owned.width, columns) else code.within(column, columns)
         column = combine([batch, column], [columns, 1])
         for half, (row_point, exists) in enumerate(rows):
             element = f"{owned.array}[{16 * group + 2 * half} + {LANE} / 2 * 4 + {LANE} % 2]"
             code.substitutes = {sums: code.define(register_type(sums.dtype), element)}
             point = [*row_point, column]
-            results.append((point, code.value(epilogue, point, inside), both(exists, inside)))
-    for point, value, guard in results:  # stores come last, so that no load has to wait for one
-        code.store(out, point, value, guard)
+            results.append((point, Written(piece, inside, code.value(epilogue, point, inside), exists)))
+    for point, result in results:  # stores come last, so that no load has to wait for one
+        code.store(out, point, result.value, both(result.exists, result.inside))
+    return [result for _, result in results]
 
 
 class _Writer:
@@ -194,10 +234,11 @@ class _Writer:
             self._batch, column_block, row_block = code.split(BLOCK, (self._batches, column_blocks, row_blocks))
         else:
             self._batch, row_block, column_block = code.split(BLOCK, (self._batches, row_blocks, column_blocks))
+        self._row_block = row_block
         self._top = code.define("idx", code.text(combine([row_block], [tiling.rows])))
         self._left = code.define("idx", code.text(combine([column_block], [tiling.columns])))
 
-    def write(self, sums: Buffer, epilogue: Expr, out: Load) -> Kernel:
+    def write(self, sums: Buffer, epilogue: Expr, out: Load, moments: Load | None) -> Kernel:
         code = self._code
         operands = self._operands
         tiling = self._tiling
@@ -221,7 +262,12 @@ class _Writer:
         code.line(f"P::run<{weight}, {steps}>(sums, shared, {self._span()}, copy_a, copy_b, prepare_a, Multiply());")
         if tiling.split_k > 1:
             code.line(f"if (!P::gather_parts<{tiling.split_k}>(sums, shared)) return;")
-        self._write_epilogue(sums, epilogue, out)
+        results = self._write_epilogue(sums, epilogue, out)
+        if moments:
+            totals = Moments(code, moments, out)
+            totals.add(results)
+            warp = Index.of(code.define("idx", "threadIdx.x / 32"))
+            totals.store(combine([self._row_block, warp], [tiling.rows // _ROWS_OF_A_WARP, 1]))
         return code.finish(
             "product",
             self._blocks,
@@ -237,6 +283,8 @@ class _Writer:
         if self._tiling.splits_floats:  # the sums twice over, and a stage of the first operand
             return 64 + self._tiling.columns
         registers = 32 + 3 * self._tiling.columns // 4
+        if self._operands.computed:
+            return min(registers + _WINDOW_REGISTERS, _MOST_REGISTERS)
         if isinstance(self._blocks, Sym) or self._operands.a_type == FLOAT32:  # sizes or operands lie in registers too
             return max(registers, min(registers + _EXTRA_REGISTERS, _REGISTERS_FOR_TWO_BLOCKS))
         return registers
@@ -290,12 +338,14 @@ class _Writer:
             for turn in range(tiling.columns * 8 // self._threads)
         ]
         with code.block("const auto copy_a = [&](int tile, u8* stage) {", "};"):
-            inner, inside = inner_point(code, inner_shape)
-            for turn, row in enumerate(rows):
-                source, guard = code.address(
-                    operands.raw or operands.a, [self._batch, *row, *inner], both(inside, places[turn][1])
-                )
-                self._copy(turn, source, guard, cached=operands.overlapping)
+            if operands.computed:
+                self._write_windows(operands.computed)
+            else:
+                inner, inside = inner_point(code, inner_shape)
+                for turn, row in enumerate(rows):
+                    point = [self._batch, *row, *inner]
+                    source, guard = code.address(operands.raw or operands.a, point, both(inside, places[turn][1]))
+                    self._copy(turn, source, guard, cached=operands.overlapping)
         with code.block("const auto copy_b = [&](int tile, u8* stage) {", "};"):
             if operands.packed:
                 self._write_unpacking(operands.packed, columns)
@@ -310,33 +360,47 @@ class _Writer:
             if operands.raw:
                 inner, inside = inner_point(code, inner_shape)
                 for turn, row in enumerate(rows):
-                    self._write_prologue(operands.raw, turn, [self._batch, *row, *inner], inside)
+                    point = [self._batch, *row, *inner]
+                    write_prologue(code, operands.a, operands.raw, f"P::copied_offset({turn})", point, inside)
 
     def _copy(self, turn: int, source: str, guard: str, *, cached: bool) -> None:
         function = "copy_async_cached" if cached else "copy_async"
         self._code.line(f"{function}(shared_address(stage) + P::copied_offset({turn}), {source}, {guard});")
+
+    def _write_windows(self, computed: Expr) -> None:
+        """A thread takes one chunk of up to four neighbouring pixels, whose windows share most of their loads."""
+        code = self._code
+        *pixels, channels = computed.shape
+        chunks = fixed(channels) // self._chunk
+        across = next(count for count in (2, 4, 8) if chunks <= count or count == 8)
+        each = across // 2
+        together = math.gcd(each, fixed(pixels[-1]))
+        column = code.define("idx", f"threadIdx.x % {across}")
+        chunk, inside = clamped(code, "tile * 8", column, chunks, across)
+        channel = Index.of(chunk, self._chunk)._replace(lane=1)
+        runs = (*pixels[:-1], pixels[-1] // together)
+        for start in range(0, each, together):
+            row = code.define("idx", f"threadIdx.x / {across} * {each} + {start}")
+            top = f"{self._top} / {together}"
+            run, _ = clamped(code, top, f"{row} / {together}", dims.volume(runs), self._tiling.rows // together)
+            *outer, last = code.split(run, runs)
+            points = [[*outer, combine([last], [together], step), channel] for step in range(together)]
+            for step, value in enumerate(values_together(code, computed, points)):
+                self._store_chunk(f"swizzled({row} + {step}, {column})", value, inside)
+
+    def _store_chunk(self, offset: str, value: str, inside: str) -> None:
+        code = self._code
+        chunk = code.variable("float", f"{inside or 'true'} ? {value} : 0.f", per_lane=True).removesuffix(f"[{LANE}]")
+        code.line(f"store(reinterpret_cast<{storage_type(self._operands.a_type)}*>(stage + {offset}), 0, {chunk});")
 
     def _write_unpacking(self, packed: Expr, columns: list[tuple[str, str]]) -> None:
         code = self._code
         inner, inside = inner_point(code, packed.shape[2:])
         values = [code.value(packed, [self._batch, Index.of(column), *inner], inside) for column, _ in columns]
         for turn, value in enumerate(values):
-            row = code.variable("float", f"{inside or 'true'} ? {value} : 0.f", per_lane=True).removesuffix(f"[{LANE}]")
-            place = f"reinterpret_cast<{storage_type(self._operands.a_type)}*>(stage + P::copied_offset({turn}))"
-            code.line(f"store({place}, 0, {row});")
+            self._store_chunk(f"P::copied_offset({turn})", value, inside)
 
-    def _write_prologue(self, raw: Load, turn: int, point: Indices, inside: str) -> None:
-        code = self._code
-        name = code.name()
-        ctype = register_type(self._operands.a.dtype)
-        place = f"reinterpret_cast<{storage_type(raw.buffer.dtype)}*>(stage + P::copied_offset({turn}))"
-        code.line(f"{register_type(raw.dtype)} {name}[{self._chunk}]; load({name}, {place}, 0, true);")
-        code.substitutes = {raw.buffer: f"{name}[{LANE}]"}
-        value = code.variable(ctype, code.value(self._operands.a, point, inside), per_lane=True)
-        code.line(f"if ({inside or 'true'}) store({place}, 0, {value.removesuffix(f'[{LANE}]')});")
-        code.substitutes = {}
-
-    def _write_epilogue(self, sums: Buffer, epilogue: Expr, out: Load) -> None:
+    def _write_epilogue(self, sums: Buffer, epilogue: Expr, out: Load) -> list[Written]:
         code = self._code
         operands = self._operands
         tiling = self._tiling
@@ -348,7 +412,8 @@ class _Writer:
             rows.append((row, exists))
         groups = range(tiling.columns // COLUMN_GROUP)
         filters = (self._batch, self._columns) if operands.grouped else None
-        write_results(code, Owned("sums", rows, self._left, tiling.columns, groups, filters), sums, epilogue, out)
+        owned = Owned("sums", rows, self._left, tiling.columns, groups, filters)
+        return write_results(code, owned, sums, epilogue, out)
 
     def _warpgroup_mma(self, types: list[str]) -> str:
         if self._tiling.splits_floats and self._target.has_warpgroups:

@@ -33,6 +33,7 @@ from onnx_opt.runtime.cuda.lowering.pending import Pending
 from onnx_opt.runtime.cuda.schedule import attention, single_query
 
 _LARGEST_HEAD = 256
+_COSTLIEST_QUERY = 40
 _HEADS_AND_QUERIES = 0b110
 
 
@@ -80,7 +81,7 @@ def attend(
             single_query.choice, builder.options, replace(heads, q=operations.movable(builder, q))
         )
     elif attention.smallest_split(heads, builder.context.target):
-        choice = functools.partial(attention.choice, builder.options, replace(heads, q=_in_memory(builder, q, dtype)))
+        choice = functools.partial(attention.choice, builder.options, replace(heads, q=_queries(builder, heads, dtype)))
     else:
         raise DeclinedError("its heads do not fit this GPU's shared memory")
     columns = count * v_view.shape[3]
@@ -89,6 +90,15 @@ def attend(
     if v_view.shape[3] != value_head:
         result = movement.narrow(operations.movable(builder, result), 3, 0, value_head)
     return movement.transpose(result, [0, 2, 1, 3])
+
+
+def _queries(builder: Builder, heads: Heads, dtype: DType) -> Expr:
+    """Each is read once, so the kernel computes a pointwise function of them, such as a rotation, as it reads them."""
+    q = movement.resolved(heads.q)
+    if isinstance(q, Load) and q.buffer not in (heads.k.buffer, heads.v.buffer) and not q.pending:
+        q = builder.recomputed(q)  # merging the heads has stored it
+    is_computed = isinstance(q, Apply) and not q.heavy and q.cost <= _COSTLIEST_QUERY
+    return q if is_computed and movement.memory_order(q)[-1] == 3 else _in_memory(builder, heads.q, dtype)
 
 
 def _in_memory(builder: Builder, x: Expr, dtype: DType) -> Load:

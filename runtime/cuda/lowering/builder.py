@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from onnx_opt.rewriter import Tensor
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT8, DType
+from onnx_opt.runtime.cuda.codegen.bundles import Write
 from onnx_opt.runtime.cuda.codegen.emitter import NeedsMemoryError
 from onnx_opt.runtime.cuda.codegen.loops import long_reductions
 from onnx_opt.runtime.cuda.ir import movement
@@ -20,6 +21,7 @@ from onnx_opt.runtime.cuda.ir.expressions import (
     Expr,
     Load,
     Scalar,
+    buffers_read,
     pending_view,
     snapshot,
     walk,
@@ -31,6 +33,7 @@ from onnx_opt.runtime.cuda.ir.target import Target
 from onnx_opt.runtime.cuda.ir.weights import Weights
 from onnx_opt.runtime.cuda.schedule import loops
 from onnx_opt.runtime.cuda.schedule.choices import Choice, Options, only
+from onnx_opt.runtime.cuda.schedule.statistics import Statistics
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,10 @@ class Builder:
         """Whether their results must stay float32."""
         self.writable: set[Buffer] = set()
         """State that its one reader may update in place."""
+        self.statistics: list[Statistics] = []
+        """Those that the product before a normalization may take over."""
         self.notes: dict[tuple[str, str], None] = {}
+        self._writes: dict[Buffer, Write | None] = {}
         self._last_reduction: tuple[Task, Expr, Load] | None = None
 
     def add(self, choice: Choice) -> None:
@@ -148,8 +154,20 @@ class Builder:
         self.write(*first)
         self.write(*second)
 
+    def recomputed(self, view: Load) -> Expr:
+        """What was written to this very view, if a kernel without a product did that, and else the view."""
+        write = self._writes.get(view.buffer)
+        if not write or any(buffer.is_state for buffer in buffers_read(write.expr)):
+            return view
+        expr, out = (movement.transpose(each, movement.memory_order(write.out)) for each in (write.expr, write.out))
+        same = _arranged_as(out, view) if out.size == view.size else None
+        if not isinstance(same, Load) or (same.strides, same.offset) != (view.strides, view.offset):
+            return view
+        return _arranged_as(expr, view) or view
+
     def _write_loops(self, expr: Expr, out: Load) -> None:
         self.add(loops.choice(self.options, expr, out))
+        self._writes[out.buffer] = self.tasks[-1].choice.write
         if long_reductions(expr):
             self._last_reduction = self.tasks[-1], snapshot(expr, {}), out
 

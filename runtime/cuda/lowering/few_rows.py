@@ -17,6 +17,7 @@ from onnx_opt.runtime.cuda.lowering import operands, operations, quantized
 from onnx_opt.runtime.cuda.lowering.builder import Builder
 from onnx_opt.runtime.cuda.lowering.pending import Pending
 from onnx_opt.runtime.cuda.schedule import few_rows
+from onnx_opt.runtime.cuda.schedule.alignment import is_aligned
 from onnx_opt.runtime.cuda.schedule.choices import Choice
 
 # Below these, the general kernel is as quick. Above, its unrolled loop would be too long.
@@ -84,7 +85,7 @@ def _choice(builder: Builder, a: Expr, dtype: DType, view: Load, expr: Expr, out
         a = movement.resolved(a)
         try:
             return few_rows.choice(
-                builder.options, FewRows(a, weights, sums, dtype, not operands.is_aligned(a, dtype)), expr, out
+                builder.options, FewRows(a, weights, sums, dtype, not is_aligned(a, dtype)), expr, out
             )
         except NeedsMemoryError as need:
             builder.realize(need.expr)

@@ -10,7 +10,7 @@ from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
 from onnx_opt.runtime.cuda.codegen.products import Operands
 from onnx_opt.runtime.cuda.ir import movement
-from onnx_opt.runtime.cuda.ir.expressions import FLOAT8S, HALVES, Apply, Expr, Load, Reduce, Scalar, cast, walk
+from onnx_opt.runtime.cuda.ir.expressions import FLOAT8S, HALVES, Apply, Expr, Load, Reduce, Scalar, cast
 from onnx_opt.runtime.cuda.ir.launches import Activation, MatmulCall
 from onnx_opt.runtime.cuda.ir.sizes import round_up, typical
 from onnx_opt.runtime.cuda.ir.weights import is_normal, is_weight
@@ -18,8 +18,6 @@ from onnx_opt.runtime.cuda.lowering import few_rows, operations, quantized
 from onnx_opt.runtime.cuda.lowering.builder import Builder
 from onnx_opt.runtime.cuda.lowering.operands import (
     aligned,
-    chunk_of,
-    is_aligned,
     is_looked_up,
     looked_up,
     operand_type,
@@ -31,6 +29,7 @@ from onnx_opt.runtime.cuda.lowering.operands import (
 from onnx_opt.runtime.cuda.lowering.pending import Pending
 from onnx_opt.runtime.cuda.lowering.sizes import shown
 from onnx_opt.runtime.cuda.schedule import products
+from onnx_opt.runtime.cuda.schedule.alignment import chunk_of, copied_operand, is_aligned
 from onnx_opt.runtime.cuda.schedule.products import FEW_ROWS, Product
 from onnx_opt.runtime.cuda.schedule.tilings import is_worth_splitting
 
@@ -234,16 +233,8 @@ def _is_few(batches: Dim) -> bool:
 
 
 def _copied_operand(a: Expr, dtype: DType) -> Load | None:
-    """The one activation that a pointwise expression scales and shifts, if that is all it does."""
-    if not isinstance(a, Apply) or a.heavy or a.cost > 4 * operations.CHEAP:
-        return None
-    parts = walk(a)
-    views = [part for part in parts if isinstance(part, Load) and part.axes == a.axes]
-    simple = all(isinstance(part, Apply | Load | Scalar) for part in parts)
-    if not simple or len({(view.buffer, view.strides, view.offset) for view in views}) != 1:
-        return None
-    others = (part for part in parts if isinstance(part, Load) and part not in views)
-    return views[0] if is_aligned(views[0], dtype) and all(o.buffer is not views[0].buffer for o in others) else None
+    """Each tile of columns applies the function again, so it must be cheap."""
+    return copied_operand(a, dtype) if a.cost <= 4 * operations.CHEAP else None
 
 
 def _for_library(builder: Builder, expr: Expr, dtype: DType) -> Load:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from onnx_opt.rewriter.ir.dims import Dim, Shape, Sym
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, INT32, DType
-from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES, COLUMN_GROUP
+from onnx_opt.runtime.cuda.codegen.products import COLUMN_GROUP
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import HALVES, Apply, Expr, Gather, Iota, Load, Scalar, cast
-from onnx_opt.runtime.cuda.ir.sizes import dense_strides, divides, fixed, round_up
+from onnx_opt.runtime.cuda.ir.sizes import dense_strides, fixed, round_up
 from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
 from onnx_opt.runtime.cuda.lowering import operations
 from onnx_opt.runtime.cuda.lowering.builder import Builder
+from onnx_opt.runtime.cuda.schedule.alignment import chunk_of, is_aligned
 
 _PADDED_FROM = 16
 _LARGEST_TRANSFORM = 4096
@@ -28,18 +29,6 @@ def uses_tf32(builder: Builder, b: Expr) -> bool:
     """
     is_layer = is_weight(b) and fixed(b.size) > _LARGEST_TRANSFORM
     return builder.context.tf32 or (builder.context.narrow is not None and is_layer)
-
-
-def chunk_of(dtype: DType) -> int:
-    """Elements in one of our product kernel's loads."""
-    return CHUNK_BYTES // dtype.itemsize
-
-
-def is_aligned(expr: Expr, dtype: DType) -> bool:
-    """Whether `expr` lies in memory in this type, with its last axis in whole, aligned chunks."""
-    if not isinstance(expr, Load) or expr.pending or expr.buffer.dtype != dtype:
-        return False
-    return expr.strides[-1] == 1 and divides(chunk_of(dtype), expr.offset, expr.shape[-1], *expr.strides[:-1])
 
 
 def aligned(builder: Builder, expr: Expr, dtype: DType) -> Load:

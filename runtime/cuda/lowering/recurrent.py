@@ -21,8 +21,9 @@ from onnx_opt.runtime.cuda.ir.weights import is_weight, repacked
 from onnx_opt.runtime.cuda.lowering import operations
 from onnx_opt.runtime.cuda.lowering.arrays import Traced
 from onnx_opt.runtime.cuda.lowering.builder import Builder
-from onnx_opt.runtime.cuda.lowering.operands import chunk_of, operand_type
+from onnx_opt.runtime.cuda.lowering.operands import operand_type
 from onnx_opt.runtime.cuda.schedule import recurrent
+from onnx_opt.runtime.cuda.schedule.alignment import chunk_of
 
 if TYPE_CHECKING:
     from onnx_opt.runtime.cuda.lowering.namespace import Tracer

@@ -43,6 +43,7 @@ from onnx_opt.runtime.cuda.lowering.padded import branches, rules
 from onnx_opt.runtime.cuda.lowering.padded.counts import CountArray, Counts, NeededOnHostError, Padded, is_counted_value
 from onnx_opt.runtime.cuda.lowering.requests import Request
 from onnx_opt.runtime.cuda.lowering.state import State, bundled, write_back
+from onnx_opt.runtime.cuda.schedule.statistics import Statistics
 
 HOST_ELEMENTS = 4096
 """Arithmetic on constants and shapes stays on the host up to this size."""
@@ -90,6 +91,7 @@ class Stage:
     env: ShapeEnv
     request: Request
     tasks: list[Task]
+    statistics: list[Statistics]
     notes: tuple[tuple[str, str], ...]
     inputs: dict[Tensor, Load]
     state: dict[Buffer, Tensor]
@@ -153,6 +155,7 @@ class _Pass:
             env=self._env,
             request=self._request,
             tasks=tasks,
+            statistics=self._builder.statistics,
             notes=tuple(self._builder.notes),
             inputs=self._inputs,
             state=self._state_buffers,

@@ -24,8 +24,9 @@ from onnx_opt.runtime.cuda.ir.sizes import ceil_div, dense_strides, divides, fix
 from onnx_opt.runtime.cuda.ir.weights import is_normal, is_weight, repacked
 from onnx_opt.runtime.cuda.lowering import matmul, operations, reductions
 from onnx_opt.runtime.cuda.lowering.builder import Builder
-from onnx_opt.runtime.cuda.lowering.operands import aligned, chunk_of, operand_type, uses_tf32
+from onnx_opt.runtime.cuda.lowering.operands import aligned, operand_type, uses_tf32
 from onnx_opt.runtime.cuda.lowering.sizes import as_shape
+from onnx_opt.runtime.cuda.schedule.alignment import chunk_of
 from onnx_opt.runtime.cuda.schedule.products import Product
 
 _MOST_MERGED_CHANNELS = 128

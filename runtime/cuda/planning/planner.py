@@ -13,13 +13,15 @@ from onnx_opt.runtime.cuda.ir.expressions import Buffer
 from onnx_opt.runtime.cuda.ir.guards import ShapeEnv
 from onnx_opt.runtime.cuda.ir.launches import LARGEST_32_BIT_INDEX, Kernel, Launch, LibraryLaunch
 from onnx_opt.runtime.cuda.ir.program import Layout, Program, Scale, Step
-from onnx_opt.runtime.cuda.ir.sizes import Point, known_step
+from onnx_opt.runtime.cuda.ir.sizes import Point, known_step, typical
 from onnx_opt.runtime.cuda.lowering.stages import Mode, Stage
 from onnx_opt.runtime.cuda.planning import coverage, streams
 from onnx_opt.runtime.cuda.planning.memory import Lifetimes
+from onnx_opt.runtime.cuda.schedule import neighbours
 from onnx_opt.runtime.cuda.schedule.ranges import Scheduled, schedule
 from onnx_opt.runtime.cuda.schedule.tuning import Tuner
 
+_FAR_LESS = 8
 _SMALL_ARENA = 64 << 20
 _MOST_BRANCHED_STEPS = 1000
 
@@ -29,9 +31,14 @@ def plan(device: Device, tuner: Tuner, stage: Stage, ranges: coverage.Ranges, *,
     hint = stage.env.hint
     covers = tunes and stage.mode is Mode.RANGED and bool(hint.variables)
     points = coverage.tuning_points(stage, device.target, ranges) if covers else [hint]
-    scheduled, scales = schedule(tuner, [task.choice for task in stage.tasks], points, explore=tunes)
-    directed = zip(stage.tasks, _there_and_back(scheduled), strict=True)
-    steps = [_step(device, task.nodes, each, scales, hint) for task, each in directed]
+    nodes = {task.choice: task.nodes for task in stage.tasks}
+    results = {view.buffer for view in stage.results.values()}
+    fusible = neighbours.find([*nodes], stage.statistics, results) if tunes and not stage.state else []
+    scheduled, scales = schedule(tuner, [*nodes], fusible, points, explore=tunes)
+    steps = []
+    for choice, each in zip(scheduled, _there_and_back(scheduled.values()), strict=True):
+        names = dict.fromkeys(name for member in (choice, *each.taken) for name in nodes[member])
+        steps.append(_step(device, tuple(names), each, scales, hint))
     launches = [launch for step in steps for launch in step.every_launch()]
     _guard_indices(stage.env, launches)
     signature = stage.request.signature()
@@ -80,11 +87,18 @@ def plan(device: Device, tuner: Tuner, stage: Stage, ranges: coverage.Ranges, *,
 
 
 def _there_and_back(steps: Iterable[Scheduled]) -> Iterator[Scheduled]:
-    """Each kernel starts at the end of its tensors where the one before stopped, since that is still in the cache."""
+    """Each kernel starts at the end of its tensors where the one before stopped, since that is still in the cache.
+
+    One that touches far less than the one before leaves the cache as it was.
+    """
     is_backwards = False
+    earlier = 0
     for step in steps:
         kernels = {each for launches in step.launches for each in launches if isinstance(each, Kernel)}
-        is_backwards = not is_backwards and any(kernel.direction is not None for kernel in kernels)
+        touched = max((sum(typical(count) for count, _ in kernel.traffic) for kernel in kernels), default=0)
+        if not kernels or touched * _FAR_LESS > earlier:
+            is_backwards = not is_backwards and any(kernel.direction is not None for kernel in kernels)
+        earlier = touched
         if is_backwards:
             turned: dict[Launch, Launch] = {kernel: kernel.backwards() for kernel in kernels}
             step = replace(step, launches=[[turned.get(each, each) for each in launches] for launches in step.launches])

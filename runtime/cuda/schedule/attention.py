@@ -70,4 +70,15 @@ def _splits(heads: Heads, target: Target, point: Point) -> list[Split]:
         longer = replace(smallest, keys=2 * smallest.keys)
         if 3 * longer.shared_bytes(heads) <= target.shared_bytes:
             found.append(longer)
-    return found
+    return found + [replace(split, persistent=True) for split in found[:2] if _can_persist(heads, split, target, point)]
+
+
+def _can_persist(heads: Heads, split: Split, target: Target, point: Point) -> bool:
+    """It pays where blocks are many and short. Causal ones differ in length, which the hardware shares out better."""
+    if heads.past is not None or heads.lengths or not isinstance(heads.q, Load) or split.split_k > 1:
+        return False
+    persistent = replace(split, persistent=True)
+    batch, count, queries, _ = map(point, heads.q.shape)
+    blocks = batch * count * ceil_div(queries, QUERIES_OF_A_WARP * split.warps)
+    fits = persistent.shared_bytes(heads) <= target.shared_bytes and point(heads.k.shape[2]) < _MANY_KEYS
+    return fits and blocks > attention.resident_blocks(heads, persistent, target)

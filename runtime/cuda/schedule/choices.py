@@ -10,11 +10,11 @@ from onnx_opt.rewriter.ir.dims import Dim
 from onnx_opt.runtime.cuda.codegen.bundles import Write
 from onnx_opt.runtime.cuda.codegen.memo import KernelMemo
 from onnx_opt.runtime.cuda.ir.expressions import Buffer
-from onnx_opt.runtime.cuda.ir.launches import Kernel, LibraryCall
+from onnx_opt.runtime.cuda.ir.launches import Kernel, Launch, LibraryCall
 from onnx_opt.runtime.cuda.ir.sizes import Point
 from onnx_opt.runtime.cuda.ir.target import Target
 
-Parts: TypeAlias = Sequence[Kernel | LibraryCall]
+Parts: TypeAlias = Sequence[Launch | LibraryCall]
 Candidate: TypeAlias = Callable[[], Parts]
 """Generates its launches, of which at most one is a library call. Empty if it turns out not to apply."""
 
@@ -40,6 +40,8 @@ class Choice:
     last_resort: Candidate | None = None
     reads: set[Buffer]
     writes: set[Buffer]
+    write: Write | None = None
+    """Its one result, if a kernel without a product computes it."""
     bundle: tuple[Write, ...] = ()
     """What it writes, if it is pointwise and could share a launch."""
     lengths: set[Buffer] = field(default_factory=set)

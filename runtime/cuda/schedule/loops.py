@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from onnx_opt.rewriter.ir import dims
@@ -13,7 +14,17 @@ from onnx_opt.runtime.cuda.codegen.bundles import Write
 from onnx_opt.runtime.cuda.codegen.emitter import NeedsMemoryError, vector_width
 from onnx_opt.runtime.cuda.codegen.loops import Rows, TeamShape, Tile
 from onnx_opt.runtime.cuda.ir import movement
-from onnx_opt.runtime.cuda.ir.expressions import Expr, Gather, Iota, Load, buffers_read, signature, snapshot, walk
+from onnx_opt.runtime.cuda.ir.expressions import (
+    Expr,
+    Gather,
+    Iota,
+    Load,
+    buffers_read,
+    signature,
+    snapshot,
+    views_in,
+    walk,
+)
 from onnx_opt.runtime.cuda.ir.launches import Kernel
 from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div, divides, typical
 from onnx_opt.runtime.cuda.ir.target import MOST_THREADS, Target
@@ -24,6 +35,7 @@ _WARP = 32
 _RESIDENT_THREADS = 1024
 """Threads on each multiprocessor that keep its memory pipeline full."""
 _LARGE = 1 << 20
+_MANY_ROWS = 2048
 
 
 def choice(options: Options, expr: Expr, out: Load, sequel: tuple[Expr, Load] | None = None) -> Choice:
@@ -43,7 +55,9 @@ def _choice(options: Options, expr: Expr, out: Load, sequel: tuple[Expr, Load] |
 
     def shapes(measure: Measure) -> list[Tile] | list[TeamShape]:
         if rows:
-            return [_team_shape(rows, options.target, each) for each in (measure, typical)]
+            teams = [_team_shape(rows, options.target, each) for each in (measure, typical)]
+            results = (expr, sequel[0]) if sequel else (expr,)
+            return teams + [replace(teams[0], rows=count) for count in _rows_together(rows, results, measure)]
         return _tiles(expr, out, options.target, measure)
 
     def candidates(point: Point) -> Mapping[str, Candidate]:
@@ -54,6 +68,7 @@ def _choice(options: Options, expr: Expr, out: Load, sequel: tuple[Expr, Load] |
         work=rows.longest.source.size if rows else out.size,
         candidates=candidates,
         reads=buffers_read(expr, sequel[0]) - {out.buffer} if sequel else buffers_read(expr),
+        write=None if sequel else Write(expr, out),
         bundle=() if expr.heavy else (Write(expr, out),),
         writes={out.buffer, sequel[1].buffer} if sequel else {out.buffer},
     )
@@ -68,6 +83,13 @@ def usual_kernel(options: Options, expr: Expr, out: Load) -> Kernel:
     if loops.long_reductions(expr):
         return _kernel(options, expr, out, _team_shape(Rows.of(expr, out), options.target, typical))
     return _kernel(options, expr, out, _tiles(expr, out, options.target, typical)[0])
+
+
+def usual_pair(options: Options, first: tuple[Expr, Load], second: tuple[Expr, Load]) -> Kernel:
+    """The same for two results of one layout, which share their long reductions."""
+    if not loops.long_reductions(first[0]):
+        raise NeedsMemoryError(first[0])
+    return _kernel(options, *first, _team_shape(Rows.of(*first), options.target, typical), second)
 
 
 def coalesced(expr: Expr, out: Load) -> tuple[Expr, Load]:
@@ -123,6 +145,15 @@ def _team_shape(rows: Rows, target: Target, measure: Measure) -> TeamShape:
     spacing = min(8, _power_of_two(ceil_div(teams, target.multiprocessors)))
     wanted = _power_of_two(ceil_div(target.multiprocessors * _RESIDENT_THREADS, teams))
     return TeamShape(min(wanted, _power_of_two(ceil_div(pieces, 4)), 512 // spacing), spacing)
+
+
+def _rows_together(rows: Rows, results: Sequence[Expr], measure: Measure) -> list[int]:
+    """Weights that each row reads again can be more bytes than the row, and then the L1 cache is the limit."""
+    if not rows.inner or isinstance(rows.longest.length, Sym) or measure(results[0].size) < _LARGE:
+        return []
+    of_rows = sum(1 << axis for axis in rows.outer)
+    has_weights = any(view.axes and not view.axes & of_rows for result in results for view in views_in(result))
+    return [2, 4] if has_weights and measure(rows.teams) >= _MANY_ROWS else []
 
 
 def _power_of_two(at_least: int) -> int:

@@ -30,7 +30,6 @@ from onnx_opt.runtime.cuda.ir.expressions import (
 )
 from onnx_opt.runtime.cuda.ir.launches import Activation, Kernel, LibraryCall, MatmulCall
 from onnx_opt.runtime.cuda.ir.sizes import Point, dense_strides, typical
-from onnx_opt.runtime.cuda.ir.target import Target
 from onnx_opt.runtime.cuda.ir.weights import repacked
 from onnx_opt.runtime.cuda.schedule.choices import Candidate, Choice, Options, Parts
 from onnx_opt.runtime.cuda.schedule.epilogues import Epilogue, largest_epilogue, replaced
@@ -68,6 +67,40 @@ class Product:
     """The sums as a reduction for each result, which suits few rows."""
 
 
+@dataclass(frozen=True)
+class Site:
+    """A product with what follows it. `expr` reads the sums through `view`."""
+
+    options: Options
+    product: Product
+    view: Load
+    expr: Expr
+    out: Load
+
+    def plans(self, point: Point) -> list[Tiling | Pipelining]:
+        """Each is a kernel to compile. The pipeline wins once there is much to multiply for each result."""
+        operands = self.product.operands
+        tiled = tilings(operands, self.options.target, point)
+        pipelined = pipelinings(operands, self.expr, self.options.target, point)
+        work = point(operands.rows * operands.b.size)
+        if not pipelined or work < _SURELY_PIPELINED // 4:
+            return [plan for pair in itertools.zip_longest(tiled, pipelined[:2]) for plan in pair if plan]
+        is_long = point(operands.tiles) >= _LONG_STAGES and work >= _SURELY_PIPELINED
+        is_tall = point(operands.rows) >= _TALL
+        return [*pipelined[:2], tiled[0], *pipelined[2:], *tiled[1 : 1 if is_long and is_tall else 2]]
+
+    def kernel(self, operands: Operands, plan: Tiling | Pipelining, moments: Load | None = None) -> Kernel:
+        options = self.options
+        arguments = (operands, self.view.buffer, self.expr, self.out, plan, options.target)
+        generate = pipeline.kernel if isinstance(plan, Pipelining) else products.kernel
+        return options.memo.kernel(generate, *arguments, fast_math=options.fast_math, moments=moments)
+
+
+@dataclass(eq=False, kw_only=True)
+class ProductChoice(Choice):
+    site: Site
+
+
 def choice(options: Options, product: Product, view: Load, expr: Expr, out: Load) -> Choice:
     """`expr` reads the sums through `view`. All three have the rows as their leading axes, and the columns last."""
     copies: dict[Expr, Any] = {}
@@ -76,13 +109,15 @@ def choice(options: Options, product: Product, view: Load, expr: Expr, out: Load
     by_teams = product.by_teams and snapshot(product.by_teams, copies)
     product = replace(product, operands=operands, first=snapshot(product.first, copies), by_teams=by_teams)
     expr = snapshot(expr, copies)
-    writer = _Writer(options, product, snapshot(view, copies), expr, out)
+    site = Site(options, product, snapshot(view, copies), expr, out)
+    writer = _Writer(site)
     if operands.raw:  # layers that differ a little in depth, as in a dense block, share their tuning
         depth = round(2 * math.log2(typical(operands.b.shape[2])))
         inputs = repr((operands.a_type, operands.b.shape[:2], depth, operands.a.cost))
     else:
         inputs = signature(operands.a) + signature(operands.packed or scattered or operands.b)
-    return Choice(
+    return ProductChoice(
+        site=site,
         problem=repr((inputs, signature(expr), signature(out), operands.tf32, options.fast_math)),
         work=2 * operands.rows * operands.b.size,
         candidates=writer.candidates,
@@ -92,24 +127,14 @@ def choice(options: Options, product: Product, view: Load, expr: Expr, out: Load
     )
 
 
-def _best(operands: Operands, epilogue: Expr, target: Target, point: Point) -> list[Tiling | Pipelining]:
-    """Each is a kernel to compile. The pipeline wins once there is much to multiply for each result."""
-    tiled = tilings(operands, target, point)
-    pipelined = pipelinings(operands, epilogue, target, point)
-    if not pipelined or point(operands.rows * operands.b.size) < _SURELY_PIPELINED // 4:
-        return [plan for pair in itertools.zip_longest(tiled, pipelined[:2]) for plan in pair if plan]
-    is_long = point(operands.tiles) >= _LONG_STAGES and point(operands.rows * operands.b.size) >= _SURELY_PIPELINED
-    is_tall = point(operands.rows) >= _TALL
-    return [*pipelined[:2], tiled[0], *pipelined[2:], *tiled[1 : 1 if is_long and is_tall else 2]]
-
-
 class _Writer:
-    def __init__(self, options: Options, product: Product, view: Load, expr: Expr, out: Load) -> None:
-        self._options = options
-        self._product = product
-        self._view = view
-        self._expr = expr
-        self._out = out
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._options = site.options
+        self._product = site.product
+        self._view = site.view
+        self._expr = site.expr
+        self._out = site.out
 
     def candidates(self, point: Point) -> Mapping[str, Candidate]:
         product = self._product
@@ -117,7 +142,7 @@ class _Writer:
         if product.by_teams and point(product.rows) <= FEW_ROWS:
             own["teams"] = self._by_teams
         if product.has_own_kernel:
-            best = _best(product.operands, self._expr, self._options.target, point)
+            best = self._site.plans(point)
             own |= {repr(tiling): functools.partial(self._by_own_kernel, tiling) for tiling in best}
             if product.operands.raw or product.operands.packed:
                 own[f"staged {best[0]}"] = functools.partial(self._by_own_kernel, best[0], staged=True)
@@ -164,16 +189,13 @@ class _Writer:
             return []
 
     def _by_own_kernel(self, tiling: Tiling | Pipelining, *, staged: bool = False) -> Parts:
-        options = self._options
         operands = self._product.operands
         parts = self._unpacking() if staged else []
         if staged:
             a = self._in_memory(operands.a, parts) if operands.raw else operands.a
             operands = replace(operands, a=a, raw=None, packed=None)
-        arguments = (operands, self._view.buffer, self._expr, self._out, tiling, options.target)
-        generate = pipeline.kernel if isinstance(tiling, Pipelining) else products.kernel
         try:
-            return [*parts, options.memo.kernel(generate, *arguments, fast_math=options.fast_math)]
+            return [*parts, self._site.kernel(operands, tiling)]
         except NeedsMemoryError:
             return []
 

@@ -13,6 +13,7 @@ from onnx_opt.runtime.cuda.ir.program import Scale
 from onnx_opt.runtime.cuda.ir.sizes import Point, degrees, known_step
 from onnx_opt.runtime.cuda.schedule.budget import within_budget
 from onnx_opt.runtime.cuda.schedule.choices import Choice
+from onnx_opt.runtime.cuda.schedule.neighbours import Neighbours, fuse
 from onnx_opt.runtime.cuda.schedule.tuning import Pick, Question, Tuner
 
 _STRIDE = 4
@@ -27,12 +28,17 @@ class Scheduled:
 
     launches: list[list[Launch]]
     scale: int | None = None
+    taken: tuple[Choice, ...] = ()
+    """Other choices whose work they do too."""
 
 
 def schedule(
-    tuner: Tuner, choices: Sequence[Choice], ladder: Sequence[Point], *, explore: bool
-) -> tuple[list[Scheduled], list[Scale]]:
-    """Choices whose work grows alike share a scale, so that a request falls into few combinations of ranges."""
+    tuner: Tuner, choices: Sequence[Choice], fusible: Sequence[Neighbours], ladder: Sequence[Point], *, explore: bool
+) -> tuple[dict[Choice, Scheduled], list[Scale]]:
+    """Choices whose work grows alike share a scale, so that a request falls into few combinations of ranges.
+
+    Those that a product has taken over are left out.
+    """
     groups: dict[Hashable, list[Choice]] = defaultdict(list)
     for choice in choices:
         groups[frozenset(degrees(choice.work).items())].append(choice)
@@ -55,7 +61,11 @@ def schedule(
         values = ([points[rung](measure) for measure in measures] for rung in last_rungs)
         limits = itertools.accumulate(values, lambda below, above: list(map(max, below, above)))
         scales.append(Scale(measures, tuple(map(tuple, limits))))
-    return [scheduled[choice] for choice in choices], scales
+    for fused in fuse(tuner, fusible, {choice: each[-1] for choice, each in answers.items()}, ladder[-1]):
+        scheduled[fused.product] = Scheduled([fused.launches], taken=fused.taken)
+        for choice in fused.taken:
+            del scheduled[choice]
+    return {choice: scheduled[choice] for choice in choices if choice in scheduled}, scales
 
 
 def _distinct_rungs(group: Sequence[Choice], ladder: Sequence[Point]) -> list[Point]:

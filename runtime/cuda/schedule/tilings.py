@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from onnx_opt.rewriter.ir.dtypes import FLOAT32
 from onnx_opt.runtime.cuda.codegen.products import COLUMN_GROUP, Operands, Tiling
-from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div, degrees
+from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div, degrees, fixed
 from onnx_opt.runtime.cuda.ir.target import Target
 
 _CANDIDATES = 4
@@ -38,6 +38,13 @@ def tilings(operands: Operands, target: Target, point: Point) -> list[Tiling]:
     if is_float32 and not operands.tf32 and is_worth_splitting(point(operands.rows * operands.b.size)):
         return [*ranked(splits_floats=True)[:count], ranked(splits_floats=False)[0]]
     return ranked(splits_floats=False)[:count]
+
+
+def widest(operands: Operands, target: Target) -> Tiling:
+    """The tile that takes the columns in the fewest parts, for a first operand that is costly to read again."""
+    columns = fixed(operands.b.shape[1])
+    widths = [width for width in _WIDTHS if width <= _WIDEST_BY_WARPS or target.has_warpgroups]
+    return Tiling(_HEIGHTS[0], min(widths, key=lambda width: ceil_div(columns, width)), crowded=True)
 
 
 def is_worth_splitting(multiplications: int) -> bool:

@@ -106,7 +106,7 @@ class Tuner:
             fitted = LibraryLaunch(call, 0).fitted_to(question.point).call
             variants = self._device.variants(fitted, _variants_to_try(call) if several else 1, start)
         for variant in variants:
-            launches = [part if isinstance(part, Kernel) else LibraryLaunch(part, variant) for part in parts]
+            launches = [LibraryLaunch(part, variant) if isinstance(part, LibraryCall) else part for part in parts]
             yield Pick(label, variant), launches
 
     def _fastest(self, trials: Mapping[str, Mapping[Pick, _Run]]) -> dict[str, Pick]:

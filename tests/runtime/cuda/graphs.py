@@ -91,6 +91,11 @@ PRODUCTS = {
     "| y = Attention<q_num_heads=2, kv_num_heads=2>(q, k, v, m)",
     "attention-causal": "float[1,4,150,64] q, float[1,2,150,64] k, float[1,2,150,32] v |"
     "| y = Attention<is_causal=1>(q, k, v)",
+    "attention-rotary": "float[2,3,70,80] q, float[2,1,90,80] k, float[2,70,40] c, float[2,70,40] s |"
+    "| r = RotaryEmbedding(q, c, s) y = Attention(r, k, k)",
+    "attention-rotary-merged": "float[2,70,96] q, float[2,9,32] k, float[2,70,8] c, float[2,70,8] s |"
+    "| r = RotaryEmbedding<num_heads=3, rotary_embedding_dim=16>(q, c, s)"
+    "y = Attention<q_num_heads=3, kv_num_heads=1>(r, k, k)",
     "attention-wide": "float[1,2,40,256] q, float[1,1,70,256] k | | y = Attention<is_causal=1>(q, k, k)",
     "attention-bias": "float[3,2,70,16] q, float[3,2,70,16] k, float[1,70,70,2] b, bool[3,1,1,70] m | float f = {-3e38}"
     "| e = Tanh(b) t = Transpose<perm=[0,3,1,2]>(e) s = Where(m, t, f)"

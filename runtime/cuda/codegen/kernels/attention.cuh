@@ -2,11 +2,21 @@
 #pragma once
 #include "tiles.cuh"
 
+template <class T> constexpr bool IS_NULL = false;
+template <> constexpr bool IS_NULL<decltype(nullptr)> = true;
+
 template <class T>
 struct Rows {
   const T* first;
   idx stride;
   idx count;
+};
+
+// One head's operands, and the first query that a block takes of them.
+template <class T>
+struct Work {
+  Rows<T> q, k, v;
+  idx top;
 };
 
 // HEIGHT rows of WIDTH elements in shared memory, as swizzled panels of 64 columns.
@@ -24,12 +34,27 @@ struct Panels {
                  top + row < rows.count && chunk * 8 < WIDTH);
     }
   }
+
+  // `compute(row, chunk, values)` gives eight elements of a row that exists.
+  template <int THREADS, class T, class Compute>
+  static DEVICE void fill(u8* tile, Rows<T> rows, idx top, Compute compute) {
+    constexpr int TURNS = HEIGHT * 8 / THREADS;
+    _Pragma("unroll 1") for (int panel = 0; panel < COUNT; ++panel) {
+      const int chunk = 8 * panel + threadIdx.x % 8;
+      float values[TURNS][8] = {};
+      if (chunk * 8 < WIDTH) LANES(TURNS)
+        compute(op::minimum<idx>(top + threadIdx.x / 8 + lane * (THREADS / 8), rows.count - 1), chunk, values[lane]);
+      LANES(TURNS) store(reinterpret_cast<T*>(tile + offset(threadIdx.x / 8 + lane * (THREADS / 8), chunk)), 0, values[lane]);
+    }
+  }
 };
 
 // A turn takes KEYS keys, and the blocks of a cluster share the turns if SPLIT_K > 1.
 // With CAUSAL, query i sees the keys up to i + past. If SCALED, the scores are only multiplied by a positive `factor`,
 // which then joins the exponential's own multiplication. If PADDED, all queries have the same mask.
-template <class T, int HEAD, int VALUE_HEAD, int WARPS, int KEYS, int SPLIT_K, bool CAUSAL, bool SCALED, bool PADDED>
+// A PERSISTENT block takes work after work, and its last two turns fetch the start of the next.
+template <class T, int HEAD, int VALUE_HEAD, int WARPS, int KEYS, int SPLIT_K, bool CAUSAL, bool SCALED, bool PADDED,
+          bool PERSISTENT>
 struct Attention {
   static constexpr int QUERIES = 16 * WARPS, THREADS = 32 * WARPS;
   using Q = Panels<QUERIES, HEAD>;
@@ -42,37 +67,48 @@ struct Attention {
   float factor;
   float sums[SUMS], peak[2], total[2];
 
+  static DEVICE void fetch(const Work<T>& work, idx key, u32 stage, bool is_needed) {
+    if (is_needed) {
+      K::template copy<THREADS>(stage, work.k, key);
+      V::template copy<THREADS>(stage + K::BYTES, work.v, key);
+    }
+    commit_copies();
+  }
+
   // `score(query, pair, whole, products)` scales and masks the products with two keys, which exist if `whole`.
-  // `write(query, column, values)` takes eight results.
-  template <class Score, class Write>
-  DEVICE void run(Rows<T> q, Rows<T> k, Rows<T> v, idx top, idx past, u8* shared, Score score, Write write) {
-    const u32 q_tile = shared_address(shared), stages = q_tile + Q::BYTES;
-    const idx seen = CAUSAL ? op::minimum<idx>(k.count, top + QUERIES + past) : k.count;
-    const idx first_key = SPLIT_K > 1 ? KEYS * blockIdx.y : 0, first_query = top + threadIdx.x / 32 * 16;
-    const idx group_query = top + threadIdx.x / 128 * 64;
+  // `write(query, piece, values)` takes eight results in each group of 32, of this query and the eighth after it.
+  // `queries` is for `Panels::fill`, or null if they are copied. `following()` is the block's next work, or has no keys.
+  template <class Queries, class Score, class Write, class Following>
+  DEVICE void run(Work<T> work, idx past, int round, u8* shared, Queries queries, Score score, Write write,
+                  Following following) {
+    const auto &q = work.q, &k = work.k;
+    const u32 base = shared_address(shared), q_tile = base + round % 2 * Q::BYTES;
+    const u32 stages = base + (1 + PERSISTENT) * Q::BYTES;
+    const idx seen = CAUSAL ? op::minimum<idx>(k.count, work.top + QUERIES + past) : k.count;
+    const idx first_key = SPLIT_K > 1 ? KEYS * blockIdx.y : 0, first_query = work.top + threadIdx.x / 32 * 16;
+    const idx group_query = work.top + threadIdx.x / 128 * 64;
     idx unpadded = seen;  // apart from `seen`, from which the compiler may know that all turns are whole
-    const auto fetch = [&](idx key, u32 stage) {
-      if (key < seen && key < unpadded) {
-        K::template copy<THREADS>(stage, k, key);
-        V::template copy<THREADS>(stage + K::BYTES, v, key);
-      }
-      commit_copies();
-    };
     LANES(SUMS) sums[lane] = 0;
     LANES(2) peak[lane] = -INFINITE, total[lane] = 0;
 
-    follow_previous_kernel();
-    Q::template copy<THREADS>(q_tile, q, top);
-    fetch(first_key, stages);
-    fetch(first_key + SPLIT_K * KEYS, stages + STAGE);
+    if (round == 0) {
+      follow_previous_kernel();
+      if constexpr (IS_NULL<Queries>) Q::template copy<THREADS>(q_tile, q, work.top);
+      fetch(work, first_key, stages, first_key < seen);
+      fetch(work, first_key + SPLIT_K * KEYS, stages + STAGE, first_key + SPLIT_K * KEYS < seen);
+      if constexpr (!IS_NULL<Queries>) Q::template fill<THREADS>(shared, q, work.top, queries);
+    }
     if constexpr (PADDED) unpadded = without_padding(seen, score);
+    // An even number of turns lets all work start in the first stage.
+    const idx end = PERSISTENT ? (op::maximum<idx>(unpadded, 1) + 2 * KEYS - 1) / (2 * KEYS) * (2 * KEYS) : seen;
     int turn = 0;
-    _Pragma("unroll 1") for (idx key = first_key; key < seen; key += SPLIT_K * KEYS, turn ^= 1) {
-      if (PADDED && key >= unpadded) break;
+    _Pragma("unroll 1") for (idx key = first_key; key < end; key += SPLIT_K * KEYS, turn ^= 1) {
+      if (PADDED && !PERSISTENT && key >= unpadded) break;
       const u32 stage = stages + turn * STAGE;
       await_copies<1>();
       publish_tiles();
-      if (group_query < q.count && (!CAUSAL || key < group_query + 64 + past)) {
+      const bool has_keys = !PERSISTENT || (key < seen && key < unpadded);
+      if (has_keys && group_query < q.count && (!CAUSAL || key < group_query + 64 + past)) {
         float scores[KEYS / 2];
         multiply_keys(scores, q_tile, stage);
         const auto apply = [&](bool whole) {
@@ -89,13 +125,23 @@ struct Attention {
         add_values(scores, stage + K::BYTES);
       }
       __syncthreads();
-      fetch(key + 2 * SPLIT_K * KEYS, stage);
+      const idx later = key + 2 * SPLIT_K * KEYS;
+      if constexpr (PERSISTENT)
+        if (later >= end) {
+          const Work<T> next = following();
+          if (turn == 0 && next.k.count) Q::template copy<THREADS>(base + (round + 1) % 2 * Q::BYTES, next.q, next.top);
+          fetch(next, turn * KEYS, stage, turn * KEYS < next.k.count);
+          continue;
+        }
+      fetch(work, later, stage, later < seen && later < unpadded);
     }
-    await_copies<0>();
-    if (first_key >= seen || (PADDED && SPLIT_K > 1)) __syncthreads();  // copies must land before their space is reused
+    if constexpr (!PERSISTENT) {
+      await_copies<0>();
+      if (first_key >= seen || (PADDED && SPLIT_K > 1)) __syncthreads();  // copies must land before their space is reused
+    }
     if constexpr (SPLIT_K > 1)
       if (!join_parts(shared)) return;
-    finish(first_query, q.count, write);
+    finish(first_query, write);
   }
 
   // Masked keys at the end get no weight, unless all are masked. Looking also brings the mask into the cache.
@@ -141,13 +187,14 @@ struct Attention {
   }
 
   template <class Write>
-  DEVICE void finish(idx first_query, idx queries, Write write) {
+  DEVICE void finish(idx first_query, Write write) {
+    constexpr int GROUPS = (VALUE_HEAD + 31) / 32;
     const int quad = threadIdx.x % 4;
+    Vector<T, 8> results[2][GROUPS];
     UNROLL for (int half = 0; half < 2; ++half) {
       const float all = across_team<4, 1, 32>(total[half], op::add_of());
       const float scale = all == 0 ? 0 : fast_reciprocal(all);  // a row may see no key
-      const idx query = first_query + threadIdx.x % 32 / 4 + 8 * half;
-      UNROLL for (int group = 0; group < (VALUE_HEAD + 31) / 32; ++group) {
+      UNROLL for (int group = 0; group < GROUPS; ++group) {
         // The quad transposes its pairs, so that each thread has eight neighbours to store at once.
         Vector<u32, 4> pairs;
         LANES(4) {
@@ -159,10 +206,10 @@ struct Attention {
           const u32 received = __shfl_xor_sync(~0u, quad & bit ? low : high, bit);
           low = quad & bit ? received : low, high = quad & bit ? high : received;
         }
-        const int column = 32 * group + 8 * quad;
-        if (query < queries && column < VALUE_HEAD) write(query, column / 8, bit_cast<Vector<T, 8>>(pairs).items);
+        results[half][group] = bit_cast<Vector<T, 8>>(pairs);
       }
     }
+    write(first_query + threadIdx.x % 32 / 4, quad, results);
   }
 
 #ifdef HAS_WARPGROUPS

@@ -3,6 +3,7 @@
 //
 // A block multiplies ROWS x COLUMNS. A stage holds 128 bytes of the inner axis for each of them.
 #pragma once
+#include "moments.cuh"
 #include "tiles.cuh"
 
 template <class T> constexpr bool IS_FLOAT32 = false;

@@ -6,14 +6,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ops.nn import normalization
 from onnx_opt.rewriter.ops.registry import Value
 from onnx_opt.runtime.cuda.ir import movement
-from onnx_opt.runtime.cuda.ir.expressions import Apply, Expr, Reduce
+from onnx_opt.runtime.cuda.ir.expressions import Apply, Expr, Load, Reduce, walk, without_float_casts
+from onnx_opt.runtime.cuda.ir.weights import is_weight
 from onnx_opt.runtime.cuda.lowering import operations, reductions
 from onnx_opt.runtime.cuda.lowering.arrays import Traced
+from onnx_opt.runtime.cuda.lowering.builder import Task
 from onnx_opt.runtime.cuda.lowering.namespace import Tracer
 from onnx_opt.runtime.cuda.lowering.registry import lowering
+from onnx_opt.runtime.cuda.lowering.windows import channels_last
+from onnx_opt.runtime.cuda.schedule.statistics import Statistics
 
 # With channels last, a group's elements lie apart, which one team for the group reads badly.
 _LEAST_STRIDED = 8192
@@ -75,6 +80,7 @@ def _by_pieces(xp: Tracer, x: Traced, scale: Value, bias: Value, groups: Any, ep
     batch, channels = x.shape[:2]
     positions = math.prod(x.shape[2:])
     x = Traced(xp, operations.movable(xp.builder, x.expr, operations.CHEAP))
+    earlier = len(xp.builder.tasks)
     counts, *of_pieces = _moments_of_pieces(xp, x.reshape(batch, channels, positions))
     grouped = (batch, groups, channels // groups)
     means, squares = (each.reshape(*grouped, each.shape[2]) for each in of_pieces)
@@ -86,11 +92,28 @@ def _by_pieces(xp: Tracer, x: Traced, scale: Value, bias: Value, groups: Any, ep
     # Spread over the channels, they are read as the image is.
     spread = [xp.broadcast_to(each, (*grouped, 1)) for each in (mean, scale / xp.sqrt(variance + epsilon))]
     mean, factor = _stored_together(xp, spread[0].expr, spread[1].expr, range(4))
+    _offer_to_producer(xp, x.expr, xp.lift(scale), epsilon, (mean.expr, factor.expr), xp.builder.tasks[earlier:])
     if bias.shape[0] != channels:
         bias = xp.broadcast_to(bias[:, None], grouped[1:])
     per_channel = (channels, *[1] * (x.ndim - 2))
     mean, factor = (each.reshape(batch, *per_channel) for each in (mean, factor))
     return (x - mean) * factor + bias.reshape(per_channel)
+
+
+def _offer_to_producer(
+    xp: Tracer, x: Expr, scale: Expr, epsilon: float, results: tuple[Expr, Expr], tasks: Sequence[Task]
+) -> None:
+    """A product that wrote `x` could sum it on the way, in place of these tasks."""
+    mean, factor = results
+    if not dims.is_static(x.shape) or any(isinstance(part, Load) and not is_weight(part) for part in walk(scale)):
+        return
+    rows = movement.reshape(channels_last(without_float_casts(x)), (x.size // x.shape[1], x.shape[1]))
+    if isinstance(rows, Load) and isinstance(mean, Load) and isinstance(factor, Load):
+        scale = movement.broadcast(scale, mean.shape)
+        choices = tuple(task.choice for task in tasks)
+        xp.builder.statistics.append(
+            Statistics(x=rows, scale=scale, epsilon=epsilon, mean=mean, factor=factor, choices=choices)
+        )
 
 
 def _moments_of_pieces(xp: Tracer, lines: Traced) -> tuple[Value, Traced, Traced]:

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from onnx_opt import Session
+from onnx_opt.runtime.cuda.codegen.attention import Split
 from onnx_opt.runtime.cuda.driver.compiler import Compiler
 from onnx_opt.runtime.cuda.execution import engine
 from onnx_opt.runtime.cuda.planning import coverage
+from onnx_opt.runtime.cuda.schedule import loops
 from onnx_opt.runtime.cuda.schedule.tuning import Tuner
 from tests.judge import assert_same, run_onnxruntime
 from tests.runtime.cuda.emulator import Emulator
@@ -92,7 +94,7 @@ def test_warpgroups_and_clusters_are_right_in_the_emulator(name, is_ranged, gpu,
 @pytest.mark.parametrize("gpu", ["emulated"], indirect=True)
 def test_wide_heads_are_fused_in_99_kilobytes(gpu, monkeypatch):
     monkeypatch.setattr(Emulator, "capability", 89)
-    assert "Split(warps=4, keys=32, split_k=1)" in check_candidates("attention-wide", "fp16", gpu, monkeypatch)
+    assert repr(Split(4, keys=32)) in check_candidates("attention-wide", "fp16", gpu, monkeypatch)
 
 
 @pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min, -9.0])
@@ -108,7 +110,61 @@ def test_padded_keys_are_skipped_only_if_they_get_no_weight(masked, causal, gpu,
     for _ in each_candidate(monkeypatch):
         session = Session(model, device=gpu, precision="fp16")
         assert_close(session.run(None, feed), expected, "fp16")
-        assert any(", true>{" in launch.source for launch in launches_of(session))
+        assert any(", true, false>{" in launch.source for launch in launches_of(session))
+
+
+@pytest.mark.parametrize("is_ranged", [False, True])
+@pytest.mark.parametrize(("keys", "is_masked"), [(40, False), (150, False), (201, True)])
+@pytest.mark.parametrize("capability", [80, 90])
+def test_a_block_that_stays_fetches_its_next_queries(capability, keys, is_masked, is_ranged, gpu, monkeypatch):
+    monkeypatch.setattr(Emulator, "capability", capability)
+    device = engine.open_device(0)
+    device.target = dataclasses.replace(device.target, multiprocessors=1)
+    monkeypatch.setattr(engine, "open_device", lambda index: device)
+    monkeypatch.setattr(coverage, "tuning_points", lambda stage, *_: [stage.env.hint])
+    model, feed = build(
+        f"float[5,140,80] q, float[5,{keys},40] k, bool[5,1,1,{keys}] m | float[80] b |"
+        f"t = Attention<q_num_heads=2, kv_num_heads=1>(q, k, k{', m' * is_masked}) y = Add(t, b)"
+    )
+    feed["m"] = np.arange(keys) < np.reshape([1, 64, 65, 129, keys], (5, 1, 1, 1))
+    expected = Session(model).run(None, feed)
+    if is_ranged:
+        for info in (*model.graph.input, *model.graph.output):
+            info.type.tensor_type.shape.dim[0].dim_param = "batch"
+        del model.graph.value_info[:]
+    labels = set()
+    for taken in each_candidate(monkeypatch):
+        session = for_any_size(Session(model, device=gpu, precision="fp16"))
+        assert_close(session.run(None, feed), expected, "fp16")
+        labels.update(taken)
+    assert {repr(Split(warps, persistent=True)) for warps in (4, 8)} <= labels
+
+
+@pytest.mark.parametrize("name", ["attention-rotary", "attention-rotary-merged"])
+def test_attention_rotates_its_queries_as_it_reads_them(name, gpu):
+    model, feed, _ = example(name)
+    session = Session(model, device=gpu, precision="fp16")
+    session.run(None, feed)
+    assert all(launch.writes[0].size != feed["q"].size for launch in launches_of(session)[:2])
+    assert launches_of(session)[2].name == "attention"  # after the keys and the values have become 16 bits
+
+
+@pytest.mark.parametrize("length", [72, 2056])
+def test_a_team_can_take_several_rows(length, gpu, monkeypatch):
+    monkeypatch.setattr(loops, "_LARGE", 0)
+    monkeypatch.setattr(loops, "_MANY_ROWS", 0)
+    model, feed = build(
+        f"float[3,7,{length}] x | float[{length}] s, float[{length}] b | n = LayerNormalization(x, s, b) y = Mul(n, b)"
+    )
+    model.graph.output.append(next(info for info in model.graph.value_info if info.name == "n"))
+    expected = run_onnxruntime(model, feed)
+    labels = []
+    for taken in each_candidate(monkeypatch):
+        session = Session(model, device=gpu)
+        assert_same(session.run(None, feed), expected)
+        assert [launch.name for launch in launches_of(session)] == ["normalize"]
+        labels += taken
+    assert any("rows=4" in label for label in labels)
 
 
 def check_candidates(name, precision, gpu, monkeypatch, *, is_ranged=False):
