@@ -14,21 +14,19 @@ DEVICE void add_moments(float (&moments)[COUNT], const float (&values)[8], bool 
 }
 
 // Adds up the eight threads that have the same columns. While a thread has several totals, it gives half of them away.
-template <int COUNT>
-DEVICE void store_moments(float (&moments)[COUNT], float* sums, idx unit_stride, idx to_squares, bool exists) {
-  int first = 0;
-  UNROLL for (int step = 0; step < 3; ++step) {
-    const int distance = 4 << step, half = COUNT >> (step + 1);
-    const bool is_upper = threadIdx.x & distance;
-    if (half == 0) {
-      moments[0] += __shfl_xor_sync(~0u, moments[0], distance);
-      exists = exists && !is_upper;
+template <int DISTANCE = 4, int COUNT>
+DEVICE void store_moments(const float (&moments)[COUNT], float* sums, idx unit_stride, idx to_squares, bool exists,
+                          int first = 0) {
+  if constexpr (DISTANCE < 32) {
+    constexpr int HALF = COUNT / 2;
+    const bool is_upper = threadIdx.x & DISTANCE;
+    float kept[COUNT - HALF];
+    LANES(COUNT - HALF) {
+      const float lower = moments[lane], upper = moments[lane + HALF];
+      kept[lane] = (is_upper ? upper : lower) + __shfl_xor_sync(~0u, is_upper ? lower : upper, DISTANCE);
     }
-    LANES(half) {
-      const float lower = moments[lane], upper = moments[lane + half];
-      moments[lane] = (is_upper ? upper : lower) + __shfl_xor_sync(~0u, is_upper ? lower : upper, distance);
-    }
-    first += is_upper * half;
+    store_moments<2 * DISTANCE>(kept, sums, unit_stride, to_squares, exists && (HALF || !is_upper), first + is_upper * HALF);
+  } else if (exists) {
+    LANES(COUNT) sums[(first + lane) / 2 * unit_stride + (first + lane) % 2 * to_squares] = moments[lane];
   }
-  if (exists) LANES((COUNT + 7) / 8) sums[(first + lane) / 2 * unit_stride + (first + lane) % 2 * to_squares] = moments[lane];
 }
