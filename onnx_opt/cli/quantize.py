@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -113,6 +114,8 @@ def quantize(
       onnx-opt quantize model.onnx -o int8.onnx --calibration photos/ --image-size 224 --mean 0.5 --std 0.5
       onnx-opt quantize decoder.onnx -o int4.onnx --scheme int4 --calibration text.txt
     """
+    # OpenBLAS's idle threads spin between products, which can double the CPU time. It reads this as NumPy loads.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     from onnx_opt.passes.quantize.settings import Settings
     from onnx_opt.quantization import quantizer
     from onnx_opt.rewriter.errors import InputError

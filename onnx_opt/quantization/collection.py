@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -52,10 +53,12 @@ def _measure(
     if only is not None:
         probes.restrict([layers[index] for index in only])
     run = Runner(model, device, probes.keys)
+    whole = functools.cache(lambda: Runner(model, device))
     for feed in feeds:
         recorder = Recorder(probes, feed.arrays, feed.position)
         try:
-            yield recorder.finish(run(feed.arrays, recorder))
+            run(feed.arrays, recorder)
+            yield recorder.finish(whole()(feed.arrays) if recorder.has_met_nan else ())
         except InputError as error:
             raise InputError(f"{feed.label}: {error}") from error
 

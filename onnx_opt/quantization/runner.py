@@ -20,16 +20,25 @@ Feed: TypeAlias = Mapping[str, Any]
 
 
 class Runner:
-    """Takes feeds that were already checked. An observer sees each value of the `watched` tensors."""
+    """Takes feeds that were already checked. An observer sees each value of the `watched` tensors.
+
+    If there are any, a run gives no outputs and ends at the last of them, which spares a decoder its head.
+    """
 
     def __init__(self, model: Model, device: str, watched: Iterable[Tensor] = ()) -> None:
         twins: dict[Tensor, Tensor] = {}
         graph = self._graph = model.graph.copy(twins)
-        self._outputs, tensors = len(graph.outputs), {twins[tensor]: tensor for tensor in watched}
+        tensors = {twins[tensor]: tensor for tensor in watched}
         self._taps = {tap: tensors[twin] for tap, twin in _tap(graph, tensors, model.opset).items()}
+        self._outputs = 0 if self._taps else len(graph.outputs)
+        is_nested = any(tap.producer and tap.producer.graph is not graph for tap in self._taps)
+        if self._taps and not is_nested:
+            graph.outputs = [*self._taps]
+            graph.cleanup()
+            graph.outputs = []
         self._engine: Interpreter | Session
         # Only a graph's outputs leave the GPU, and a tensor inside a subgraph cannot be made one.
-        if device == "cpu" or any(tap.producer and tap.producer.graph is not graph for tap in self._taps):
+        if device == "cpu" or is_nested:
             require_support(graph)
             self._engine = Interpreter(graph)
         else:
@@ -43,7 +52,7 @@ class Runner:
                 observe(self._taps[tensor], value)
 
         if isinstance(self._engine, Interpreter):
-            return self._engine.run(graph_inputs(self._graph, feed), forward)
+            return self._engine.run(graph_inputs(self._graph, feed), forward)[: self._outputs]
         results = self._engine.run(None, feed)
         for tap, value in zip(self._taps, results[self._outputs :], strict=True):
             forward(tap, value)

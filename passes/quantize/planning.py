@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,7 +30,6 @@ from onnx_opt.rewriter import Tensor
 from onnx_opt.rewriter.io.spill import Spill
 from onnx_opt.rewriter.ir.dtypes import FLOAT16, FLOAT32, Array, DType
 
-_THREADS = 4  # each holds a few copies of a covariance matrix
 _LARGEST_BIAS = 2.0**30
 MEMORY_FOR_CODES = 16 << 20
 # Between these, the largest weights of outputs give scales that float16 holds with room to spare.
@@ -67,16 +64,12 @@ class Planner:
         """From the statistics, for all but tables. `advance` is called once for each layer."""
         plans: dict[Layer, Plan] = {}
         spill = Spill(MEMORY_FOR_CODES)
-
-        def plan_group(group: Sequence[Layer]) -> dict[Layer, Plan]:
-            return self.plan_group({layer: choices[layer] for layer in group}, self._merged_moments(group))
-
         groups = self.groups({layer: choice for layer, choice in choices.items() if layer.kind is not Kind.TABLE})
-        with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
-            for planned in (pool.map if self.workspace.is_host else map)(plan_group, groups):
-                plans |= spilled(planned, spill)
-                for _ in planned:
-                    advance()
+        for group in groups:  # one at a time: the BLAS has threads of its own, and others would fight with those
+            planned = self.plan_group({layer: choices[layer] for layer in group}, self._merged_moments(group))
+            plans |= spilled(planned, spill)
+            for _ in planned:
+                advance()
         return plans
 
     def plan_tables(self, tables: Sequence[Layer], others: Mapping[Layer, Plan]) -> dict[Layer, Plan]:

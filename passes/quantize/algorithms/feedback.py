@@ -13,6 +13,7 @@ from onnx_opt.rewriter.ir.dtypes import FLOAT32, Array
 from onnx_opt.rewriter.ops.registry import Value
 
 _PANEL = 256
+_LEAST_HALF = 32
 # Correlations are trusted less the fewer rows there were for each input. This much of each variance is added to it.
 _DAMPINGS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _PLENTY_OF_ROWS = 64
@@ -41,7 +42,7 @@ class _Cholesky:
                 block = np.linalg.cholesky(workspace.get(panel[:, :_PANEL]).astype(np.float64))
             except np.linalg.LinAlgError:
                 return None
-            inverses.append(workspace.put(np.linalg.inv(block).astype(FLOAT32)))
+            inverses.append(workspace.put(_triangular_inverse(block).astype(FLOAT32)))
             panel[:, :_PANEL] = workspace.put(block.astype(FLOAT32))
             panel[:, _PANEL:] = panel[:, _PANEL:] @ inverses[-1].swapaxes(1, 2)
             matrix[:, start:end, end:] = 0
@@ -67,6 +68,18 @@ class _Cholesky:
             known = self.lower[:, end:, start:end].swapaxes(1, 2) @ x[:, end:]
             x[:, start:end] = inverse.swapaxes(1, 2) @ (b[:, start:end] - known)
         return x
+
+
+def _triangular_inverse(lower: Array) -> Array:
+    """By halves, since NumPy has only the general inverse, which takes several times as long."""
+    half = lower.shape[1] // 2
+    if half < _LEAST_HALF:
+        return np.asarray(np.linalg.inv(lower))
+    inverse = np.zeros_like(lower)
+    first = inverse[:, :half, :half] = _triangular_inverse(lower[:, :half, :half])
+    second = inverse[:, half:, half:] = _triangular_inverse(lower[:, half:, half:])
+    inverse[:, half:, :half] = -second @ lower[:, half:, :half] @ first
+    return inverse
 
 
 class Feedback:

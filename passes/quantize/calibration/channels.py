@@ -35,9 +35,12 @@ class Channels:
         stride = min(-(-len(x) * planes.shape[2] // wanted), planes.shape[2])
         while math.gcd(stride, x.shape[-1]) > 1:  # so that the sample visits every column
             stride += 1
-        sample = planes[..., ::stride]
-        bins = np.abs(sample).view(np.int32) >> _DROPPED_BITS
-        bins = np.maximum(bins - _lowest_bin(peaks), 0) + (sample < 0) * np.int32(BINS)
+        sample = planes[..., ::stride].copy("K")
+        bins = np.abs(sample).view(np.int32)
+        bins >>= _DROPPED_BITS
+        bins -= _lowest_bin(peaks)
+        np.maximum(bins, 0, out=bins)
+        bins += (sample < 0) * np.uint8(BINS)
         bins += np.arange(len(peaks), dtype=np.int32)[:, None] * (2 * BINS)
         counts = np.bincount(bins.ravel(order="K"), minlength=len(peaks) * 2 * BINS) * (x.size / sample.size)
         return Channels(peaks, counts.astype(FLOAT32).reshape(-1, 2, BINS))

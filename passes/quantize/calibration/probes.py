@@ -95,6 +95,11 @@ class Recorder:
             if had_nan:
                 self._with_nan.append(tensor)
 
+    @property
+    def has_met_nan(self) -> bool:
+        """Only then does `finish` need the outputs."""
+        return bool(self._with_nan)
+
     def finish(self, outputs: Sequence[Any]) -> Statistics:
         """Rows with NaN that never reach an output are padding, which an attention mask leaves so."""
         for y in outputs if self._with_nan else ():
@@ -147,6 +152,7 @@ def _patches(layer: Layer, x: Array, rng: np.random.Generator) -> Array:
         place = (corner * strides[axis] - before[axis])[:, None] + taps[axis] * dilations[axis]
         inside &= (place >= 0) & (place < sizes[axis])
         places.append(place.clip(0, sizes[axis] - 1))
-    patches = np.moveaxis(x, 1, -1)[(images[:, None], *places)] * inside[..., None]
+    patches = np.moveaxis(x, 1, -1)[(images[:, None], *places)]
+    patches[~inside] = 0
     by_group = patches.reshape(*inside.shape, layer.groups, -1).transpose(2, 0, 1, 3)
     return np.asarray(by_group.reshape(layer.groups, len(chosen), -1))

@@ -19,6 +19,15 @@ def quantized(calibration, **options):
     return onnx_opt.quantize(mlp(), calibration=calibration, **options).to_proto()
 
 
+def test_calibration_computes_nothing_after_the_last_layer_s_input():
+    model = build(
+        "(float[N,64] x, int64[1] i) => (float[N,1] y) { t = MatMul(x, w) y = Gather<axis=1>(t, i) }",
+        w=np.eye(64, dtype=np.float32),
+    )
+    feeds = [feed | {"i": np.array([64])} for feed in normal_feeds(2, 64, count=1)]  # the Gather would fail
+    assert onnx_opt.calibrate(model, feeds).feeds == 1
+
+
 def test_a_folder_a_generator_and_a_saved_calibration_give_one_model(tmp_path):
     def refilled():
         buffers = {}
