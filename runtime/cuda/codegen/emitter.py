@@ -13,7 +13,7 @@ from onnx_opt.rewriter.ops.math.reductions import extreme
 from onnx_opt.runtime.cuda.codegen import scalars
 from onnx_opt.runtime.cuda.codegen.scalars import register_type
 from onnx_opt.runtime.cuda.codegen.source import LANE, Index, Source, combine
-from onnx_opt.runtime.cuda.ir.expressions import Apply, Buffer, Expr, Gather, Iota, Load, Reduce, Scalar
+from onnx_opt.runtime.cuda.ir.expressions import FLOAT8S, Apply, Buffer, Expr, Gather, Iota, Load, Reduce, Scalar
 from onnx_opt.runtime.cuda.ir.sizes import ceil_div, divides
 
 Indices = Sequence[Index]
@@ -49,6 +49,8 @@ class Emitter(Source):
         self.substitutes: dict[Buffer, str] = {}
         """Buffers whose current elements are already in registers."""
         self._fast_math = fast_math
+        self._unclamped: dict[str, str] = {}
+        """For a value that is saturated to e4m3, what it was before. One instruction stores two of those."""
 
     def value(self, expr: Expr, point: Indices, guard: str = "") -> str:
         """The name of `expr` at `point`. Where `guard` is false, nothing is read and the value is arbitrary."""
@@ -69,10 +71,14 @@ class Emitter(Source):
         position = combine([*point, shift or Index()], [*view.strides, 1])
         condition = f"if ({guard}) " if guard else ""
         if LANE not in guard and self._is_vector(view, position):
+            function = "store"
+            if view.buffer.dtype == FLOAT8S[0] and value in self._unclamped:
+                function = "store_saturated"
+                value = self._unclamped[value]
             if not value.endswith(f"[{LANE}]"):
                 value = self.variable(register_type(view.dtype), value, per_lane=True)
             start = self.text(position.first_lane())
-            self.line(f"{condition}store({pointer}, {start}, {value.removesuffix(f'[{LANE}]')});")
+            self.line(f"{condition}{function}({pointer}, {start}, {value.removesuffix(f'[{LANE}]')});")
         else:
             self.statement(f"{condition}{pointer}[{self.text(position)}] = {value};")
 
@@ -181,7 +187,10 @@ class Emitter(Source):
                 name = self.name()
                 self.line(f"{ctype} {name}[{self.width}]; quantize_lanes({name}, {operands[0].partition('[')[0]});")
                 return f"{name}[{LANE}]"
-            return self.define(ctype, scalars.formula(expr, operands, fast_math=self._fast_math and expr.half))
+            name = self.define(ctype, scalars.formula(expr, operands, fast_math=self._fast_math and expr.half))
+            if unclamped := scalars.saturated_operand(expr):
+                self._unclamped[name] = self.value(unclamped, point, guard)
+            return name
         if isinstance(expr, Load):
             return self._load(expr, point, guard)
         if isinstance(expr, Iota):

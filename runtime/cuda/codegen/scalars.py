@@ -6,7 +6,7 @@ import functools
 
 from onnx_opt.rewriter.ir import dtypes
 from onnx_opt.rewriter.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from onnx_opt.runtime.cuda.ir.expressions import NIBBLES, Apply, Scalar
+from onnx_opt.runtime.cuda.ir.expressions import FLOAT8S, NIBBLES, Apply, Expr, Scalar
 
 _FLOATS = {"float16": "f16", "bfloat16": "bf16", "float32": "float", "float64": "double"}
 _FLOATS |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
@@ -53,6 +53,8 @@ _FORMULAS = {
 _FAST = {"divide": "{0} * fast_reciprocal({1})", "exp": "fast_exp({0})", "gelu_tanh": "op::fast_gelu_tanh({0})"}
 _FAST |= {"gelu": "op::fast_gelu({0})"}
 
+_LARGEST_E4M3 = 448
+
 FUNCTIONS = frozenset({*_OPERATORS, *_MATH, *_HELPERS, *_HELPERS_OF_INTEGERS, *_FORMULAS, "invert"})
 
 
@@ -92,6 +94,20 @@ def formula(expr: Apply, operands: list[str], *, fast_math: bool) -> str:
 def is_symmetric_quantization(expr: Apply) -> bool:
     zero = expr.operands[-1]
     return expr.function.startswith("quantize") and isinstance(zero, Scalar) and zero.value == 0
+
+
+def saturated_operand(expr: Apply) -> Expr | None:
+    """What it converts to e4m3, if it clamps that to the type's range first, as a quantization does."""
+    if expr.function != "cast" or expr.dtype != FLOAT8S[0]:
+        return None
+    inner = expr.operands[0]
+    for function, limit in (("minimum", _LARGEST_E4M3), ("maximum", -_LARGEST_E4M3)):
+        if not isinstance(inner, Apply) or inner.function != function or inner.dtype != FLOAT32:
+            return None
+        inner, bound = inner.operands
+        if not isinstance(bound, Scalar) or bound.value != limit:
+            return None
+    return inner
 
 
 def call(function: str, dtype: DType, operands: list[str]) -> str:

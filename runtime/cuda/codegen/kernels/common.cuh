@@ -72,7 +72,7 @@ struct float8 {
   DEVICE float8(float value) {
 #ifdef HAS_FLOAT8
     if constexpr (EXPONENT == 4) {
-      bits = fabsf(value) > 464 ? 0x7f : to_e4m3_saturating(value);
+      bits = fabsf(value) > 464 ? 0x7f : u8(to_e4m3_pair(value, 0));
       return;
     }
 #endif
@@ -154,6 +154,19 @@ template <int COUNT>
 DEVICE void store(f16* data, idx at, const float (&values)[COUNT]) { store_pairs(data + at, values); }
 template <int COUNT>
 DEVICE void store(bf16* data, idx at, const float (&values)[COUNT]) { store_pairs(data + at, values); }
+
+template <int COUNT>
+DEVICE void store_saturated(e4m3* data, idx at, const float (&values)[COUNT]) {
+#ifdef HAS_FLOAT8
+  u16 pairs[COUNT / 2];
+  LANES(COUNT / 2) pairs[lane] = to_e4m3_pair(values[2 * lane], values[2 * lane + 1]);
+  store(reinterpret_cast<u16*>(data + at), 0, pairs);
+#else
+  float clamped[COUNT];
+  LANES(COUNT) clamped[lane] = min_or_nan(max_or_nan(values[lane], -448), 448);
+  store(data, at, clamped);
+#endif
+}
 
 // An index out of range reads the first element instead, and the run is reported as failed.
 DEVICE idx checked_index(i64 index, idx size, bool used, int* fault) {

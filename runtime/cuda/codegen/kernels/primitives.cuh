@@ -42,9 +42,9 @@ DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flips) {
 }
 #if __CUDA_ARCH__ >= 890
 #define HAS_FLOAT8
-DEVICE u8 to_e4m3_saturating(float value) {
+DEVICE u16 to_e4m3_pair(float low, float high) {  // it saturates
   u16 bits;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(bits) : "f"(value));
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(low), "f"(high));
   return bits;
 }
 #endif

@@ -167,6 +167,16 @@ def test_a_team_can_take_several_rows(length, gpu, monkeypatch):
     assert any("rows=4" in label for label in labels)
 
 
+def test_float8_is_rounded_and_saturated_two_at_a_time(gpu):
+    model, _ = build("float[65536] x | float a = {0.5} | y = QuantizeLinear<output_dtype=17>(x, a)")
+    feed = {"x": np.arange(65536, dtype=np.uint16).view(np.float16).astype(np.float32)}
+    session = Session(model, device=gpu)
+    (got,) = session.run(None, feed)
+    (want,) = Session(model).run(None, feed)
+    np.testing.assert_array_equal(got.astype(np.float32), want.astype(np.float32))
+    assert "store_saturated" in launches_of(session)[0].source
+
+
 def check_candidates(name, precision, gpu, monkeypatch, *, is_ranged=False):
     """Returns their labels."""
     model, feed, expected = example(name)
