@@ -46,6 +46,40 @@ class Drift:
         return np.asarray(self.sums - np.outer(centre * self.count, self.mean).astype(FLOAT32))[None]
 
 
+class _DriftSums:
+    """Adds up the `Drift` of layers that share an input, feed by feed."""
+
+    def __init__(self, layers: Sequence[Layer], workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._weights = {layer: workspace.put(layer.matrices()[0]) for layer in layers}
+        shapes = [weight.shape for weight in self._weights.values()]
+        # Where the outputs outnumber the inputs, it is less work to sum the inputs' errors and apply the weights once.
+        self._is_deferred = bool(shapes) and sum(outputs for _, outputs in shapes) > shapes[0][0]
+        self._of_inputs: Any = 0
+        self._of_outputs: dict[Layer, Any] = dict.fromkeys(layers, 0)
+
+    def add(self, rows: Array, drift: Array, skipped: Mapping[Layer, Array]) -> None:
+        """`drift` is the error of the inputs, and `skipped` that of what is added to a layer's result."""
+        put = self._workspace.put
+        columns = put(np.pad(rows, [(0, 0), (0, 1)], constant_values=1)).T  # the ones give the errors' own sum
+        errors = {layer: put(error) for layer, error in skipped.items()}
+        if self._is_deferred:
+            self._of_inputs += columns @ put(drift)
+        else:
+            errors = {layer: put(drift) @ weight + errors.get(layer, 0) for layer, weight in self._weights.items()}
+        for layer, error in errors.items():
+            self._of_outputs[layer] += columns @ error
+
+    def finish(self, count: int) -> dict[Layer, Drift]:
+        drifts = {}
+        for layer, sums in self._of_outputs.items():
+            if self._is_deferred:
+                sums += self._of_inputs @ self._weights[layer]
+            found = self._workspace.get(sums)
+            drifts[layer] = Drift(found[:-1], found[-1] / count, count)
+        return drifts
+
+
 Weights = Callable[[Layer], tuple[Array, Array | None]]
 """The matrix and the bias that a rounded layer stands for."""
 Rounder = Callable[[Sequence[Layer], Moments | None, Mapping[Layer, Drift]], Weights]
@@ -112,9 +146,7 @@ class Sweep:
         # A tied weight must stay what the table holds.
         drifting = [layer for layer in group if not layer.is_tied and x in self._rounded]
         skips = {layer: skip for layer in drifting if (skip := self._skip_connection(layer))}
-        weights = {layer: workspace.put(layer.matrices()[0]) for layer in drifting}
-        sums: dict[Layer, Any] = dict.fromkeys(drifting, 0)
-        totals: dict[Layer, Any] = dict.fromkeys(drifting, 0)
+        drifts = _DriftSums(drifting, workspace)
         moments = None
         for index in range(len(self._masks)):
             kept = self._real_rows(x, index)
@@ -129,18 +161,12 @@ class Sweep:
             if moments is None:
                 moments = seen
             else:
-                moments.add(seen, workspace)
-            for layer in drifting:
-                error = workspace.put(shares * drift) @ weights[layer]
-                if layer in passed:
-                    error += workspace.put(shares * passed[layer][1])
-                sums[layer] += workspace.put(rows).T @ error
-                totals[layer] += error.sum(0)
+                moments.add(seen, workspace, waiting_rows=rows.shape[1])  # only this covariance exists
+            drifts.add(rows, shares * drift, {layer: shares * skipped for layer, (_, skipped) in passed.items()})
         if moments is None:
             return None, {}
         moments.settle(workspace)
-        count = moments.count
-        return moments, {k: Drift(workspace.get(sums[k]), workspace.get(totals[k]) / count, count) for k in drifting}
+        return moments, drifts.finish(moments.count)
 
     def _skip_connection(self, layer: Layer) -> Tensor | None:
         """What is added to the layer's result. The layer can make up for its errors too."""

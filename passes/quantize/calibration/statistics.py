@@ -59,7 +59,7 @@ class Moments:
     def copy(self) -> Moments:
         return replace(self, scatter=None if self.scatter is None else file_backed(self.scatter))
 
-    def add(self, other: Moments, on: Workspace = HOST) -> None:
+    def add(self, other: Moments, on: Workspace = HOST, waiting_rows: int = _WAITING_ROWS) -> None:
         """Chan's update: merging adds one more row, for the distance between the two means."""
         total, step = self.count + other.count, other.mean - self.mean
         between = step * math.sqrt(self.count * other.count / total)
@@ -78,7 +78,7 @@ class Moments:
         if other.scatter is not None:
             self._accumulate(other.scatter)
         self.waiting = [*self.waiting, *other.waiting, between.astype(FLOAT32)[:, None]]
-        if sum(each.shape[1] for each in self.waiting) >= min(_WAITING_ROWS, self.mean.shape[1]):
+        if sum(each.shape[1] for each in self.waiting) >= min(waiting_rows, self.mean.shape[1]):
             self.settle(on)
 
     def settle(self, on: Workspace = HOST) -> None:

@@ -1,9 +1,13 @@
 """Rounding layer by layer, on the inputs that the quantized layers before produce, and on either device."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 import onnx_opt
+from onnx_opt.passes.quantize.algorithms.sweep import _DriftSums
+from onnx_opt.passes.quantize.workspace import HOST
 from onnx_opt.rewriter import Constant
 from tests.quantizing import build, nodes, normal_feeds, sqnr
 
@@ -66,3 +70,19 @@ def test_the_gpu_rounds_as_well_as_the_cpu(scheme, gpu):
     model, feeds = residual_mlp(biased=True), normal_feeds(64, 64, count=8)
     here, there = (onnx_opt.quantize(model, scheme=scheme, calibration=feeds, device=each) for each in ("cpu", gpu))
     assert sqnr(model, there, feeds[3]) == pytest.approx(sqnr(model, here, feeds[3]), abs=0.5)
+
+
+@pytest.mark.parametrize("outputs", [3, 40])
+def test_the_drift_is_the_same_whenever_the_weights_are_applied(outputs):
+    rng = np.random.default_rng(0)
+    weights = rng.standard_normal((2, 1, 8, outputs), np.float32)
+    plain, residual = (Mock(matrices=Mock(return_value=weight)) for weight in weights)
+    rows, drift = rng.standard_normal((2, 30, 8), np.float32)
+    skipped = rng.standard_normal((30, outputs), np.float32)
+    sums = _DriftSums([plain, residual], HOST)
+    for part in (slice(0, 11), slice(11, 30)):
+        sums.add(rows[part], drift[part], {residual: skipped[part]})
+    found = sums.finish(30)
+    for layer, errors in ((plain, drift @ weights[0, 0]), (residual, drift @ weights[1, 0] + skipped)):
+        np.testing.assert_allclose(found[layer].sums, rows.T @ errors, atol=1e-4)
+        np.testing.assert_allclose(found[layer].mean, errors.mean(0), atol=1e-5)
