@@ -101,13 +101,13 @@ def edit(
     from onnx_opt.passes.surgery.postprocessing import raw_output
     from onnx_opt.rewriter.io.files import load, save
     from onnx_opt.surgery import edits
+    from onnx_opt.surgery.batch import set_batch
     from onnx_opt.surgery.checking import check
 
     arguments.require_outputs(output, apart_from=[inputs])
     with progress("Editing") as step:
         result = load(model)
-        if batch:
-            result = _with_batch(result, batch, verify=verify)
+        checked = set_batch(result, arguments.parse_size(batch, "--batch"), verify=verify) if batch else []
         made: list[Edit] = []
 
         def apply(make: Callable[[Model], Edit]) -> None:
@@ -131,7 +131,6 @@ def edit(
             apply(lambda each: edits.set_metadata(each, entries))
         result = made[-1].model if made else result
         feeds = read_checked_feeds(inputs, result) if inputs else None
-        checked = []
         for each in made if verify else ():
             step(f"verifying {each.label}")
             # The inputs keep their places through every edit, though not their names.
@@ -174,21 +173,6 @@ def join(
         checked = [check(made, feeds)] if verify else []
         save(made.model, output)
     _report(made.model, output, checked, as_json=as_json)
-
-
-def _with_batch(model: Model, batch: str, *, verify: bool) -> Model:
-    from onnx_opt.optimization.optimizer import optimize
-    from onnx_opt.passes.surgery.interface import required_inputs
-    from onnx_opt.rewriter.errors import InputError
-    from onnx_opt.rewriter.io.declarations import plain_shape
-
-    size = arguments.parse_size(batch, "--batch")
-    shapes = {tensor.name: shape for tensor in required_inputs(model) if (shape := plain_shape(tensor))}
-    if not shapes:
-        raise InputError("no input has a first axis to be the batch; leave --batch out")
-    present = max(shapes.values(), key=len)[0]
-    batched = {name: [size, *shape[1:]] for name, shape in shapes.items() if shape[0] == present}
-    return optimize(model, passes=[], input_shapes=batched, verify=verify)
 
 
 def _pairs(values: Iterable[str] | None, flag: str) -> dict[str, str]:

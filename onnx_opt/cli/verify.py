@@ -70,7 +70,7 @@ def verify(
 
 
 def say_verdict(result: Verification) -> None:
-    largest = max((error for feed in result.feeds for error in feed.errors.values()), default=0)
+    largest = result.largest_error
     within = (
         f"the tolerance of {result.tolerance:g}" if largest <= result.tolerance else "the original's rounding noise"
     )

@@ -79,8 +79,7 @@ def optimize(
         feeds=samples,
         explain=bool(explain),
     )
-    if outcome.verification and outcome.verification.uncovered:
-        warnings.warn(f"verified, but {'; '.join(outcome.verification.uncovered[:_LISTED_GAPS])}", stacklevel=2)
+    outcome.warn_of_gaps()
     edits.finish(result)
     if explain:
         for decline in outcome.declines:
@@ -102,6 +101,10 @@ class Outcome:
     statistics: list[PassStatistics]
     declines: list[Decline]
     verification: Verification | None
+
+    def warn_of_gaps(self) -> None:
+        if self.verification and self.verification.uncovered:
+            warnings.warn(f"verified, but {'; '.join(self.verification.uncovered[:_LISTED_GAPS])}", stacklevel=3)
 
 
 def plan(

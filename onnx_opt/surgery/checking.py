@@ -100,8 +100,7 @@ def check(edit: Edit, feeds: Iterable[Feed] | None) -> Checked:
             judge.close()
         errors = [judge.largest_error]
         if edit.unfolded is not None:
-            folding = verify(edit.unfolded, edit.model, feeds=used)
-            errors += [error for feed in folding.feeds for error in feed.errors.values()]
+            errors.append(verify(edit.unfolded, edit.model, feeds=used).largest_error)
         return Checked(edit.label, engine, len(used), max(errors))
     raise NotVerifiedError(f"not verified: {'; '.join(reasons)}")
 

@@ -42,6 +42,10 @@ class Verification:
     accepted: list[str] = field(default_factory=list)
     """Differences that are no fault, such as near ties."""
 
+    @property
+    def largest_error(self) -> float:
+        return max((error for feed in self.feeds for error in feed.errors.values()), default=0.0)
+
 
 class FeedMismatchError(MismatchError):
     """A mismatch that one feed shows, with what it takes to reproduce it."""

@@ -25,7 +25,8 @@ def test_one_command_makes_a_classifier_take_photos_at_any_batch(cli):
     ).json
     assert facts["inputs"] == [{"name": "photo", "type": "tensor(uint8)", "shape": ["N", 4, 4, 3]}]
     assert [each["name"] for each in facts["outputs"]] == ["scores", "labels", "pooled"]
-    assert len(facts["verification"]) == 6
+    assert len(facts["verification"]) == 7
+    assert facts["verification"][0]["edit"] == "the batch"
     prepared = ((photos / 255 - [0.4, 0.5, 0.6]) / 0.25).astype(np.float32).transpose(0, 3, 1, 2)
     logits = np.vstack([run_onnxruntime(model, {"x": each[None]})[0] for each in prepared])
     assert run_onnxruntime("out.onnx", {"photo": photos})[1].tolist() == np.argsort(-logits)[:, :2].tolist()
