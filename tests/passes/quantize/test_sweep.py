@@ -7,7 +7,7 @@ import pytest
 
 import onnx_opt
 from onnx_opt.passes.quantize.algorithms.sweep import _DriftSums
-from onnx_opt.passes.quantize.workspace import HOST
+from onnx_opt.quantization.runner import workspace_on
 from onnx_opt.rewriter import Constant
 from tests.quantizing import build, nodes, normal_feeds, sqnr
 
@@ -73,16 +73,17 @@ def test_the_gpu_rounds_as_well_as_the_cpu(scheme, gpu):
 
 
 @pytest.mark.parametrize("outputs", [3, 40])
-def test_the_drift_is_the_same_whenever_the_weights_are_applied(outputs):
+def test_the_drift_is_the_same_whenever_the_weights_are_applied(outputs, device):
     rng = np.random.default_rng(0)
     weights = rng.standard_normal((2, 1, 8, outputs), np.float32)
     plain, residual = (Mock(matrices=Mock(return_value=weight)) for weight in weights)
     rows, drift = rng.standard_normal((2, 30, 8), np.float32)
     skipped = rng.standard_normal((30, outputs), np.float32)
-    sums = _DriftSums([plain, residual], HOST)
-    for part in (slice(0, 11), slice(11, 30)):
-        sums.add(rows[part], drift[part], {residual: skipped[part]})
-    found = sums.finish(30)
+    with workspace_on(device) as workspace:
+        sums = _DriftSums([plain, residual], workspace)
+        for part in (slice(0, 11), slice(11, 30)):
+            sums.add(rows[part], drift[part], {residual: skipped[part]})
+        found = sums.finish(30)
     for layer, errors in ((plain, drift @ weights[0, 0]), (residual, drift @ weights[1, 0] + skipped)):
         np.testing.assert_allclose(found[layer].sums, rows.T @ errors, atol=1e-4)
         np.testing.assert_allclose(found[layer].mean, errors.mean(0), atol=1e-5)
