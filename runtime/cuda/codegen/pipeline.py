@@ -25,7 +25,6 @@ PATCH_ROWS = PATCH_SIDE * PATCH_SIDE
 LONGEST_BOX_SIDE = 256
 _GROUP_THREADS = 128
 _GROUP_WARPS = 4
-_PREPARING_THREADS = 96
 _MOST_STAGES = 8
 _BARRIER_BYTES = 256
 _STAGE_ALIGNMENT = 1024
@@ -209,17 +208,13 @@ class _Writer:
         sum_type = "i32" if dtypes.is_integer(operands.a_type) else "float"
         stages = ring.stages(target)
         boxed = ring.a_bytes if is_boxed(operands, plan) else 0
-        prepared = self._halo.prepared if self._halo else None
-        flags = ", ".join(str(flag).lower() for flag in (ring.keeps_b(target), bool(prepared)))
+        keeps_b = str(ring.keeps_b(target)).lower()
         options = (plan.bands, plan.columns, plan.team, plan.teams, plan.cluster, stages, ring.a_room, boxed)
         code.line(f"using Layout = Patches<{', '.join(map(str, self._layout()))}>;")
-        code.line(f"using P = Pipeline<{sum_type}, Layout, {', '.join(map(str, options))}, {flags}>;")
+        code.line(f"using P = Pipeline<{sum_type}, Layout, {', '.join(map(str, options))}, {keeps_b}>;")
         code.line("P pipeline; DYNAMIC_SHARED(shared);")
         with code.block("const auto produce = [&](idx tile) {", "};"):
             self._write_copies()
-        with code.block("const auto prepare = [&](idx tile) {", "};"):
-            if self._halo and prepared:
-                self._write_preparation(self._halo, prepared)
         with code.block("const auto prefetch = [&](idx tile) {", "};"):
             self._write_prefetch(epilogue, out)
         with code.block(f"const auto finish = [&](idx tile, {sum_type} (&sums)[{plan.bands}][P::SUMS]) {{", "};"):
@@ -227,7 +222,7 @@ class _Writer:
         tiles = self._tiles
         inner = self._halo.image.shape[-1] if self._halo else operands.b.shape[2]
         steps = ceil_div(min(self._ring.row_bytes, fixed(inner) * self._itemsize), warpgroups.STEP_BYTES)
-        arguments = f"shared, {code.integer(tiles)}, {ring.depth}, produce, prepare, Multiply(), prefetch, finish"
+        arguments = f"shared, {code.integer(tiles)}, {ring.depth}, produce, Multiply(), prefetch, finish"
         code.line(f"pipeline.run<{steps}>({arguments});")
         resident = resident_blocks(operands, plan, target)
         threads = (1 + plan.team * plan.teams) * _GROUP_THREADS
@@ -333,46 +328,6 @@ class _Writer:
         moves = zip(corner[1:], (*taps, Index(), Index()), halo.dilations, halo.before, strict=True)
         return [corner[0], *(combine([index, tap], [1, gap], -before) for index, tap, gap, before in moves)], part
 
-    def _own_chunk(self, part: Index) -> tuple[str, Index]:
-        """The chunk of each pixel that a thread takes, and its channels."""
-        code = self._code
-        chunks = self._ring.row_bytes // CHUNK_BYTES
-        chunk = code.define("idx", f"threadIdx.x % {chunks}")
-        return chunk, combine([part, Index.of(chunk)], [chunks * code.width, code.width])._replace(lane=1)
-
-    def _write_preparation(self, halo: Halo, prepared: Expr) -> None:
-        """What lies outside the image stays zero."""
-        code = self._code
-        corner, _ = self._corner()
-        code.width = CHUNK_BYTES // self._itemsize
-        planes, *sides = self._ring.box
-        chunks = self._ring.row_bytes // CHUNK_BYTES
-        rank = len(prepared.shape)
-        pixel_axes = [rank - 3, rank - 2]
-
-        def skip_outside(point: list[Index], axes: list[int]) -> None:
-            inside = " && ".join(code.within(point[axis], prepared.shape[axis]) for axis in axes)
-            code.line(f"if (!({inside})) continue;")
-
-        with code.block(f"pipeline.change(shared, {self._ring.depth}, [&](int tile, u8* stage) {{", "});"):
-            first, part = self._box_of_stage(halo, corner)
-            chunk, channel = self._own_chunk(part)
-            code.line("#pragma unroll 1")
-            with code.block(f"for (idx layer = 0; layer < {planes}; ++layer) {{"):
-                start = [*_moved(first, [Index.of("layer"), Index(), Index()]), channel]
-                skip_outside(start, [axis for axis in range(rank) if axis not in pixel_axes])
-                for view in views_in(prepared):
-                    if not any(view.strides[axis] for axis in pixel_axes):  # it is read once for all pixels
-                        code.value(view, start)
-                each = _PREPARING_THREADS // chunks
-                code.line("#pragma unroll 2")
-                loop = f"idx pixel = (threadIdx.x - 32) / {chunks}; pixel < {math.prod(sides)}; pixel += {each}"
-                with code.block(f"for ({loop}) {{"):
-                    point = [*_moved(start[:-1], code.split("pixel", sides)), channel]
-                    skip_outside(point, pixel_axes)
-                    offset = f"Layout::offset(layer * {math.prod(sides)} + pixel, {chunk})"
-                    products.write_prologue(code, prepared, halo.image, offset, point, "")
-
     def _copy_pixels(self, image: Load, first: list[Index], part: Index) -> None:
         code = self._code
         box = self._ring.box
@@ -381,7 +336,8 @@ class _Writer:
         padded = Gather(
             image, beyond, coordinates(beyond, identity(len(beyond)), [0] * len(beyond)), Scalar(0, image.dtype)
         )
-        chunk, channel = self._own_chunk(part)
+        chunk = code.define("idx", f"threadIdx.x % {chunks}")
+        channel = combine([part, Index.of(chunk)], [chunks * code.width, code.width])._replace(lane=1)
         code.line("#pragma unroll 4")
         loop = f"idx pixel = threadIdx.x / {chunks}; pixel < {math.prod(box)}; pixel += {_GROUP_THREADS // chunks}"
         with code.block(f"for ({loop}) {{"):

@@ -47,8 +47,6 @@ class Halo:
     kernel: tuple[int, ...]
     dilations: tuple[int, ...]
     before: Shape
-    prepared: Expr | None = None
-    """What the windows see, if that is a pointwise function of `image`, which is applied in shared memory."""
 
 
 @dataclass(frozen=True)

@@ -16,15 +16,10 @@ from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import HALVES, Expr, Load
 from onnx_opt.runtime.cuda.ir.launches import Kernel
 from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div, dense_strides, divides, fixed
-from onnx_opt.runtime.cuda.schedule.alignment import copied_operand
-from onnx_opt.runtime.cuda.schedule.pipelinings import preparing
 from onnx_opt.runtime.cuda.schedule.products import Site
 from onnx_opt.runtime.cuda.schedule.statistics import Statistics
 from onnx_opt.runtime.cuda.schedule.tilings import tilings, widest
 
-_LEAST_PREPARED_BYTES = 16 << 20
-"""A smaller image makes its trip through the cache, which costs less than to prepare it again for each tile."""
-_COSTLIEST_PREPARATION = 40
 _MOST_REPEATED_WINDOWS = 4
 """Each tile of columns computes them again."""
 
@@ -72,9 +67,6 @@ def offers(
         plans = dict.fromkeys([*possible(operands, tilings(operands, target, point))[:1], widest(operands, target)])
         few = (p for p in plans if ceil_div(fixed(operands.b.shape[1]), p.columns) <= _MOST_REPEATED_WINDOWS)
         ways += [(operands, plan) for plan in possible(operands, [*few])]
-    elif write and (operands := _with_preparation(site, write)):
-        ranked = preparing(operands, site.expr, site.options.target, point)
-        ways += [(operands, plan) for plan in possible(operands, ranked)[:1]]
     if statistics:
         ways += [(plain, plan) for plan in possible(plain, site.plans(point))[:1]]
     found = {}
@@ -110,22 +102,6 @@ def _with_windows(site: Site, write: Write) -> Operands | None:
     if expr is None or len(expr.shape) < 2 or expr.shape[-1] != operands.a.shape[-1]:
         return None
     return replace(operands, computed=expr) if loops.unrolled_windows(expr) else None
-
-
-def _with_preparation(site: Site, write: Write) -> Operands | None:
-    """As where a convolution follows a normalization and its activation."""
-    operands = site.product.operands
-    halo = operands.halo
-    if not halo or write.expr.cost > _COSTLIEST_PREPARATION:
-        return None
-    if fixed(halo.image.size) * operands.a_type.itemsize < _LEAST_PREPARED_BYTES:
-        return None
-    stored = _as_stored(write, halo.image)
-    expr = stored and movement.reshape(stored, halo.image.shape)
-    raw = copied_operand(expr, operands.a_type) if expr else None
-    if not raw or raw.axes != halo.image.axes:
-        return None
-    return replace(operands, halo=replace(halo, image=raw, prepared=expr))
 
 
 def _as_stored(write: Write, view: Load) -> Expr | None:

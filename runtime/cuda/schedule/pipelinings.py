@@ -30,7 +30,6 @@ _SHARED_BYTES = 128
 _ROW_BYTES = 72
 _PIXEL_BYTES = 33
 _GATHERED_BYTES = 26
-_PREPARED_BYTES = 10
 # These are clocks: for each of a thread's sums in an epilogue, and to start a cluster.
 _EPILOGUE_CLOCKS = 10
 _OPERATION_CLOCKS = 1.5
@@ -49,18 +48,6 @@ def pipelinings(operands: Operands, epilogue: Expr, target: Target, point: Point
         if clocks[plan] <= _WORTH_TIMING * least:
             kinds.setdefault(replace(plan, keeps_columns=False, patches=plan.patches and (1, 1, 1)), plan)
     return [*kinds.values()][: _CANDIDATES_FOR_A_RANGE if degrees(operands.rows) else _CANDIDATES]
-
-
-def preparing(operands: Operands, epilogue: Expr, target: Target, point: Point) -> list[Pipelining]:
-    """Those whose producer can apply a function to the pixels, the best first."""
-    if not pipeline.applies(operands, target):
-        return []
-    clocks = {}
-    for plan, ring in _possible(operands, target).items():
-        if plan.patches and plan.spare_registers >= _SPARE_REGISTERS_BY_THREADS and pipeline.is_boxed(operands, plan):
-            prepared = _turns(operands, plan, ring, target, point) * ring.depth * ring.a_bytes
-            clocks[plan] = max(_clocks(operands, epilogue, plan, ring, target, point), prepared / _PREPARED_BYTES)
-    return sorted(clocks, key=clocks.__getitem__)
 
 
 def _turns(operands: Operands, plan: Pipelining, ring: Ring, target: Target, point: Point) -> int:

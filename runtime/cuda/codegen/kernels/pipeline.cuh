@@ -26,16 +26,15 @@ struct Patches {
 };
 
 // A consumer has BANDS patches of COLUMNS sums. A_BYTES is what the copy engine brings of the first operand, or zero
-// if the producer's threads copy it. With KEEPS_B, each lap of the ring has the same second operand. If PREPARED,
-// the producer's other three warps apply a function to the first operand where the copy engine has left it.
+// if the producer's threads copy it. With KEEPS_B, each lap of the ring has the same second operand.
 template <class Sum, class Layout, int BANDS, int COLUMNS, int TEAM, int TEAMS, int CLUSTER, int STAGES, int A_ROOM,
-          int A_BYTES, bool KEEPS_B, bool PREPARED>
+          int A_BYTES, bool KEEPS_B>
 struct Pipeline {
   static constexpr int SUMS = COLUMNS / 2, TAP_BYTES = COLUMNS * Layout::CHUNKS * 16, B_BYTES = Layout::TAPS * TAP_BYTES;
   static constexpr int STAGE_BYTES = A_ROOM + B_BYTES;
   static constexpr bool BY_THREADS = A_BYTES == 0;
-  static constexpr int PRODUCER_REGISTERS = TEAM * TEAMS == 4 ? 32 : BY_THREADS || PREPARED ? 104 : 40;
-  static constexpr int CONSUMER_REGISTERS = TEAM * TEAMS == 4 ? 112 : BY_THREADS || PREPARED ? 200 : 232;
+  static constexpr int PRODUCER_REGISTERS = TEAM * TEAMS == 4 ? 32 : BY_THREADS ? 104 : 40;
+  static constexpr int CONSUMER_REGISTERS = TEAM * TEAMS == 4 ? 112 : BY_THREADS ? 200 : 232;
 
   u32 base;
   int stage = 0, lap = 0;
@@ -44,8 +43,7 @@ struct Pipeline {
 
   DEVICE u32 filled(int at) const { return base + STAGES * STAGE_BYTES + 8 * at; }
   DEVICE u32 emptied(int at) const { return filled(STAGES + at); }
-  DEVICE u32 prepared(int at) const { return filled(2 * STAGES + at); }
-  DEVICE u32 turn_of(int team) const { return filled(3 * STAGES + team); }
+  DEVICE u32 turn_of(int team) const { return filled(2 * STAGES + team); }
   DEVICE void advance() {
     if (++stage == STAGES) stage = 0, lap ^= 1, has_b = KEEPS_B;
   }
@@ -55,14 +53,12 @@ struct Pipeline {
   static DEVICE int owned_row(int half) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
 
   // `produce(tile)` calls `fill`, and `finish(tile, sums)` writes the results, for which `prefetch(tile)` prepares.
-  // `prepare(tile)` calls `change`. Each tile takes `depth` stages.
-  template <int STEPS, class Produce, class Prepare, class Multiply, class Prefetch, class Finish>
-  DEVICE void run(u8* shared, idx tiles, int depth, Produce produce, Prepare prepare, Multiply warpgroup_mma,
-                  Prefetch prefetch, Finish finish) {
+  // Each tile takes `depth` stages.
+  template <int STEPS, class Produce, class Multiply, class Prefetch, class Finish>
+  DEVICE void run(u8* shared, idx tiles, int depth, Produce produce, Multiply warpgroup_mma, Prefetch prefetch, Finish finish) {
     base = shared_address(shared);
     if (threadIdx.x == 0) {
       LANES(STAGES) init_barrier(filled(lane), BY_THREADS ? 129 : 1), init_barrier(emptied(lane), 4 * TEAM * CLUSTER);
-      if (PREPARED) LANES(STAGES) init_barrier(prepared(lane), 3);
       LANES(2) init_barrier(turn_of(lane), 4 * TEAM);
       publish_barriers();
     }
@@ -72,8 +68,6 @@ struct Pipeline {
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // tells the compiler that a warp agrees on it
     if (group == 0) {
       give_registers<PRODUCER_REGISTERS>();
-      if (PREPARED && threadIdx.x >= 32)
-        _Pragma("unroll 1") for (idx tile = blockIdx.x; tile < tiles; tile += gridDim.x) prepare(tile);
       if (!BY_THREADS && threadIdx.x != 0) return;
       _Pragma("unroll 1") for (idx tile = blockIdx.x; tile < tiles; tile += gridDim.x) produce(tile);
       // A block must stay while copies and other blocks may still signal its barriers.
@@ -97,18 +91,6 @@ struct Pipeline {
     }
   }
 
-  // `apply` takes the step and the first operand's stage.
-  template <class Apply>
-  DEVICE void change(u8* shared, int depth, Apply apply) {
-    _Pragma("unroll 1") for (int step = 0; step < depth; ++step, advance()) {
-      await_barrier(filled(stage), lap);
-      apply(step, shared + stage * STAGE_BYTES);
-      show_to_tensor_cores();
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) arrive(prepared(stage));
-    }
-  }
-
   template <int STEPS, class Multiply, class Prefetch, class Finish>
   DEVICE void consume(u32 consumer, idx tiles, int depth, Multiply warpgroup_mma, Prefetch prefetch, Finish finish) {
     const int team = consumer / TEAM % TEAMS;
@@ -124,7 +106,6 @@ struct Pipeline {
       int previous = 0;
       _Pragma("unroll 1") for (int step = 0; step < depth; ++step, previous = stage, advance()) {
         await_barrier(filled(stage), lap);
-        if (PREPARED) await_barrier(prepared(stage), lap);
         if (BY_THREADS) show_to_tensor_cores();
         multiply<STEPS>(sums, warpgroup_mma);
         await_warpgroup_mma<1>();

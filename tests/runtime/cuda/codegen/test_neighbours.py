@@ -1,4 +1,4 @@
-"""A product's kernel takes over the windows or the normalization before it, and the statistics after it."""
+"""A product's kernel takes over the windows before it, and the statistics after it."""
 
 import dataclasses
 
@@ -34,15 +34,6 @@ def normalized(batch, size, channels, groups, window="3,3", pads="1,1,1,1"):
     )
 
 
-def activated(batch, size, channels, window="3,3", pads="1,1,1,1", last=""):
-    ones = ",".join("1" for _ in window.split(","))
-    return (
-        f"float[{batch},8,{size}] x | float[{channels},8,{ones}] e, float[{channels}] s, float[{channels}] b,"
-        f"float[{channels},{channels},{window}] w | t = Conv(x, e) n = InstanceNormalization(t, s, b) g = Sigmoid(n)"
-        f"a = Mul(n, g) y = Conv<pads=[{pads}]>(a, w) {last}"
-    )
-
-
 @pytest.fixture
 def hopper(gpu, monkeypatch):
     monkeypatch.setattr(Emulator, "capability", 90)
@@ -51,7 +42,6 @@ def hopper(gpu, monkeypatch):
         pytest.skip("the kernel is for Hopper")
     device.target = dataclasses.replace(device.target, multiprocessors=2)  # so that a block takes tile after tile
     monkeypatch.setattr(engine, "open_device", lambda index: device)
-    monkeypatch.setattr(fused_products, "_LEAST_PREPARED_BYTES", 0)
     return gpu
 
 
@@ -154,18 +144,3 @@ def test_the_sums_lose_no_more_than_the_storage(mean, deviation, gpu, monkeypatc
     session = Session(model, device=gpu, precision="fp16")
     assert_close(session.run(None, feed), expected, "fp16")
     assert launch_names(session).count("reduce") == 1
-
-
-PREPARED = [
-    (activated(3, "17,19", 40), Pipelining(2, 32, patches=(2, 1, 1))),
-    (activated(1, "17,19", 16, "2,5", "0,4,1,0"), Pipelining(2, 32, team=2, teams=1, patches=(1, 2, 2))),
-    (activated(2, "3,9,10", 32, "3,3,3", "1,1,1,1,1,1"), Pipelining(4, 32, patches=(2, 1, 2))),
-    (activated(2, "16,24", 72, last="z = InstanceNormalization(y, s, b)"), Pipelining(2, 64, patches=(1, 1, 2))),
-]
-
-
-@pytest.mark.parametrize(("text", "plan"), PREPARED, ids=repr)
-def test_a_convolution_normalizes_its_pixels_and_pads_with_zeros(text, plan, hopper, monkeypatch):
-    monkeypatch.setattr(fused_products, "preparing", lambda *_: [plan])
-    launches = launches_when_fused(text, hopper, monkeypatch)
-    assert any("pipeline.change(" in getattr(launch, "source", "") for launch in launches)
