@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from onnx_opt.rewriter.ir import dims
@@ -59,8 +59,8 @@ class Split:
     """Whether a block stays for more queries, which it fetches while it finishes those before."""
 
     def shared_bytes(self, heads: Heads) -> int:
-        key_panels = _panels(heads.k)
-        value_panels = _panels(heads.v)
+        key_panels = panels(heads.k)
+        value_panels = panels(heads.v)
         queries = QUERIES_OF_A_WARP * self.warps * (2 if self.persistent else 1)
         tiles = queries * key_panels + 2 * self.keys * (key_panels + value_panels)
         partial_results = 32 * self.warps * 16 * (8 * value_panels + 1) if self.split_k > 1 else 0
@@ -73,7 +73,7 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
     writer = _Writer(code, heads, split)
     code.line("DYNAMIC_SHARED(shared);")
     if split.persistent:
-        count = code.integer(writer.blocks)
+        count = code.integer(writer.works)
         with code.block(f"for (idx place = {BLOCK}, round = 0; place < {count}; place += gridDim.x, ++round) {{"):
             with code.block("const auto following = [&] {", "};"):
                 exists = code.define("bool", f"place + gridDim.x < {count}")
@@ -85,7 +85,7 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, split: Spli
         writer.write(BLOCK, results, epilogue, out)
     threads = 32 * split.warps
     shared = split.shared_bytes(heads)
-    blocks = writer.blocks
+    blocks = writer.works
     if split.persistent:
         resident = resident_blocks(heads, split, target)
         blocks = resident if isinstance(blocks, Sym) else min(blocks, resident)
@@ -106,66 +106,60 @@ def resident_blocks(heads: Heads, split: Split, target: Target) -> int:
     return max(each, 1) * target.multiprocessors
 
 
-class _Writer:
-    def __init__(self, code: Emitter, heads: Heads, split: Split) -> None:
+class Writer:
+    """What both attention kernels write for a work, which is one head and so many `queries`."""
+
+    def __init__(self, code: Emitter, heads: Heads, queries: int) -> None:
         self._code = code
         self._heads = heads
-        self._split = split
+        self._queries = queries
         self._ctype = storage_type(heads.k.buffer.dtype)
-        self._grid = (*heads.q.shape[:2], dims.ceil_div(heads.q.shape[2], QUERIES_OF_A_WARP * split.warps))
-        self.blocks = dims.volume(self._grid)
+        self._grid = (*heads.q.shape[:2], dims.ceil_div(heads.q.shape[2], queries))
+        self.works = dims.volume(self._grid)
 
-    def write(self, number: str, results: Buffer, epilogue: Expr, out: Load) -> None:
+    def softmax(self, name: str, sizes: Sequence[int], last: bool) -> str:
+        """An instance of the kernel's template, of which these parameters are its own."""
+        heads = self._heads
+        factor = _factor(heads.score)
+        is_scaled = bool(factor) and _unmasked(heads.score) is heads.score
+        traits = (heads.past is not None, is_scaled, _is_padded(heads.score), last)
+        options = (self._ctype, heads.q.shape[3], heads.v.shape[3], *sizes, *traits)
+        return f"{name}<{', '.join(str(each).lower() for each in options)}>{{{{{self._code.scalar(factor, FLOAT32)}}}}}"
+
+    def write_functions(self, number: str, results: Buffer, epilogue: Expr, out: Load) -> str:
+        """Returns those for the queries, the scores and the results, as arguments."""
         code = self._code
         heads = self._heads
-        split = self._split
-        item, head, _ = self._place(number)
-        write_score(code, heads, lambda: [item, head, Index.of("query")])
+        item, head, _ = self.place(number)
+        self.write_score(number)
         self._write_results(item, head, results, epilogue, out)
-        queries = "nullptr"
-        if not isinstance(heads.q, Load):
-            queries = "queries"
-            with code.block("const auto queries = [&](idx query, idx piece, float (&values)[8]) {", "};"):
-                code.width = 8
-                point = [item, head, Index.of("query"), Index.of("piece", 8)._replace(lane=1)]
-                code.statement(f"values[{LANE}] = {code.value(heads.q, point)};")
-        filled, reach = self._extent(item)
-        factor = _only_factor(heads.score)
-        traits = (heads.past is not None, bool(factor), _is_padded(heads.score), split.persistent)
-        sizes = (heads.q.shape[3], heads.v.shape[3], split.warps, split.keys, split.split_k)
-        options = ", ".join([self._ctype, *(str(each).lower() for each in (*sizes, *traits))])
-        rounds = ("round", "following") if split.persistent else ("0", "nullptr")
-        arguments = (self.work(number, filled), reach, rounds[0], "shared", queries, "score", "write", rounds[1])
-        code.line(f"Attention<{options}>{{{code.scalar(factor or 1, FLOAT32)}}}.run({', '.join(arguments)});")
+        if isinstance(heads.q, Load):
+            return "nullptr, score, write"
+        with code.block("const auto queries = [&](idx query, idx piece, float (&values)[8]) {", "};"):
+            code.width = 8
+            point = [item, head, Index.of("query"), Index.of("piece", 8)._replace(lane=1)]
+            code.statement(f"values[{LANE}] = {code.value(heads.q, point)};")
+        return "queries, score, write"
 
-    def work(self, number: str, keys: str) -> str:
-        code = self._code
-        heads = self._heads
-        item, head, block = self._place(number)
-        sharing = code.integer(heads.q.shape[1] // heads.k.shape[1])
-        shared_head = Index.of(code.define("idx", f"({code.text(head)}) / {sharing}"))
+    def write_score(self, number: str) -> None:
+        item, head, _ = self.place(number)
+        write_score(self._code, self._heads, lambda: [item, head, Index.of("query")])
 
-        def rows(view: Expr, head: Index, length: str) -> str:
-            if not isinstance(view, Load):
-                return f"{{nullptr, 0, {length}}}"
-            start = f"{code.pointer(view)[0]} + ({code.text(combine([item, head], view.strides[:2]))})"
-            return f"{{{start}, {code.integer(view.strides[2])}, {length}}}"
+    def shared_head(self, head: Index) -> Index:
+        sharing = self._code.integer(self._heads.q.shape[1] // self._heads.k.shape[1])
+        return Index.of(self._code.define("idx", f"({self._code.text(head)}) / {sharing}"))
 
-        fields = [rows(heads.q, head, code.integer(heads.q.shape[2]))]
-        fields += [rows(heads.k, shared_head, keys), rows(heads.v, shared_head, keys)]
-        fields.append(code.text(combine([block], [QUERIES_OF_A_WARP * self._split.warps])))
-        return f"Work<{self._ctype}>{{{', '.join(fields)}}}"
-
-    def _place(self, number: str) -> list[Index]:
-        """The item, the head, and the block of queries."""
+    def place(self, number: str) -> list[Index]:
+        """The item, the head, and the first query."""
         if self._heads.past is None:
-            return self._code.split(number, self._grid)
+            item, head, block = self._code.split(number, self._grid)
+            return [item, head, combine([block], [self._queries])]
         batch, count, blocks = self._grid
         item, block, head = self._code.split(number, (batch, blocks, count))
         # The last queries see the most keys, so they start first.
-        return [item, head, combine([block], [-1], blocks - 1)]
+        return [item, head, combine([block], [-self._queries], (blocks - 1) * self._queries)]
 
-    def _extent(self, item: Index) -> tuple[str, str]:
+    def extent(self, item: Index) -> tuple[str, str]:
         """How many keys count, and how far past its own position a query sees."""
         code = self._code
         heads = self._heads
@@ -191,7 +185,7 @@ class _Writer:
             code.width = 8
             rows = []
             for half in range(2):
-                query, exists = clamped(code, "first", str(8 * half), queries, QUERIES_OF_A_WARP * self._split.warps)
+                query, exists = clamped(code, "first", str(8 * half), queries, self._queries)
                 row = code.define("idx", code.text(combine([item, Index.of(query)], [queries, 1])))
                 rows.append((code.split(row, out.shape[:-1]), exists))
             for start in groups[::_GROUPS_AT_ONCE]:
@@ -207,6 +201,38 @@ class _Writer:
                     code.store(out, point, value, guard)
 
 
+class _Writer(Writer):
+    def __init__(self, code: Emitter, heads: Heads, split: Split) -> None:
+        super().__init__(code, heads, QUERIES_OF_A_WARP * split.warps)
+        self._split = split
+
+    def write(self, number: str, results: Buffer, epilogue: Expr, out: Load) -> None:
+        split = self._split
+        functions = self.write_functions(number, results, epilogue, out)
+        filled, reach = self.extent(self.place(number)[0])
+        instance = self.softmax("Attention", (split.warps, split.keys, split.split_k), split.persistent)
+        rounds = ("round", "following") if split.persistent else ("0", "nullptr")
+        arguments = (self.work(number, filled), reach, rounds[0], "shared", functions, rounds[1])
+        self._code.line(f"{instance}.run({', '.join(arguments)});")
+
+    def work(self, number: str, keys: str) -> str:
+        code = self._code
+        heads = self._heads
+        item, head, top = self.place(number)
+        shared_head = self.shared_head(head)
+
+        def rows(view: Expr, head: Index, length: str) -> str:
+            if not isinstance(view, Load):
+                return f"{{nullptr, 0, {length}}}"
+            start = f"{code.pointer(view)[0]} + ({code.text(combine([item, head], view.strides[:2]))})"
+            return f"{{{start}, {code.integer(view.strides[2])}, {length}}}"
+
+        fields = [rows(heads.q, head, code.integer(heads.q.shape[2]))]
+        fields += [rows(heads.k, shared_head, keys), rows(heads.v, shared_head, keys)]
+        fields.append(code.text(top))
+        return f"Work<{self._ctype}>{{{', '.join(fields)}}}"
+
+
 def write_score(code: Emitter, heads: Heads, place: Callable[[], list[Index]]) -> None:
     """`place` gives the item, the head and the query, where the variable `query` is in scope."""
     with code.block("const auto score = [&](idx query, idx pair, bool whole, float* products) {", "};"):
@@ -217,14 +243,22 @@ def write_score(code: Emitter, heads: Heads, place: Callable[[], list[Index]]) -
         code.statement(f"products[{LANE}] = {code.value(heads.score, [*place(), key], exists)};")
 
 
-def _only_factor(score: Expr) -> float | None:
-    """The positive number that the products are multiplied by, if that is all."""
-    if not isinstance(score, Apply) or score.function != "multiply":
-        return None
-    products, factor = score.operands
+def _unmasked(score: Expr) -> Expr:
+    """Without the masks and biases, each of which leaves a score as it is wherever it leaves a zero."""
+    while isinstance(score, Apply) and score.function in ("add", "where"):
+        score = score.operands[score.function == "where"]
+    return score
+
+
+def _factor(score: Expr) -> float:
+    """The positive number that the products are multiplied by, if only masks and biases follow. Else zero."""
+    scaled = _unmasked(score)
+    if not isinstance(scaled, Apply) or scaled.function != "multiply":
+        return 0
+    products, factor = scaled.operands
     if not isinstance(products, Load) or not isinstance(factor, Scalar) or isinstance(factor.value, Sym):
-        return None
-    return factor.value if factor.value > 0 else None
+        return 0
+    return max(factor.value, 0)
 
 
 def _is_padded(score: Expr) -> bool:
@@ -235,8 +269,8 @@ def _is_padded(score: Expr) -> bool:
 
 
 def _registers(heads: Heads, split: Split) -> int:
-    return 64 + max(split.keys, 64) // 2 + 32 * _panels(heads.v)
+    return 64 + max(split.keys, 64) // 2 + 32 * panels(heads.v)
 
 
-def _panels(view: Load) -> int:
+def panels(view: Load) -> int:
     return ceil_div(fixed(view.shape[3]), _PANEL_COLUMNS)

@@ -30,6 +30,8 @@ _BARRIER_BYTES = 256
 _STAGE_ALIGNMENT = 1024
 _LINE_BYTES = 128
 _LEAST_KEPT_STAGES = 3
+_EARLY_STAGES = 2
+"""More would delay the first operand, if the kernel before has finished already."""
 
 
 @dataclass(frozen=True)
@@ -128,17 +130,24 @@ def applies(operands: Operands, target: Target) -> bool:
     b = operands.b
     if not operands.uses_warpgroups(target) or operands.raw or operands.packed or b.shape[0] != 1 or b.shape[1] == 1:
         return False
-    if not _is_static(b) or isinstance(b.buffer.size, Sym):
+    if not can_box(b) or isinstance(b.buffer.size, Sym):
         return False
     last = fixed(round_up(b.shape[1], COLUMN_GROUP)) - 1
     return fixed(b.offset + last * b.strides[1] + b.shape[2]) <= b.buffer.size
 
 
 def is_boxed(operands: Operands, plan: Pipelining) -> bool:
-    """Whether the copy engine brings the first operand too. It needs sizes that are known."""
+    """Whether the copy engine brings the first operand too."""
     view = operands.halo.image if plan.patches and operands.halo else operands.a
     is_matrix = operands.row_rank == 1 and len(view.shape) == 3
-    return isinstance(view, Load) and _is_static(view) and (is_matrix or bool(plan.patches))
+    return isinstance(view, Load) and can_box(view) and (is_matrix or bool(plan.patches))
+
+
+def can_box(view: Load) -> bool:
+    """The copy engine needs sizes that are known, and cannot repeat elements or run backwards."""
+    pairs = zip(view.shape, view.strides, strict=True)
+    is_static = dims.is_static((*view.shape, *view.strides, view.offset))
+    return is_static and all(fixed(stride) > 0 or size == 1 for size, stride in pairs)
 
 
 def resident_blocks(operands: Operands, plan: Pipelining, target: Target) -> int:
@@ -184,10 +193,6 @@ def _pixel_bytes(halo: Halo) -> int:
     return fixed(halo.image.shape[-1]) * halo.image.buffer.dtype.itemsize
 
 
-def _is_static(view: Load) -> bool:
-    return dims.is_static((*view.shape, *view.strides, view.offset))
-
-
 class _Writer:
     def __init__(self, operands: Operands, plan: Pipelining, fast_math: bool) -> None:
         self._operands = operands
@@ -209,9 +214,10 @@ class _Writer:
         stages = ring.stages(target)
         boxed = ring.a_bytes if is_boxed(operands, plan) else 0
         keeps_b = str(ring.keeps_b(target)).lower()
+        early = min(_EARLY_STAGES, ring.depth, stages) if operands.b.buffer.contents and boxed else 0
         options = (plan.bands, plan.columns, plan.team, plan.teams, plan.cluster, stages, ring.a_room, boxed)
         code.line(f"using Layout = Patches<{', '.join(map(str, self._layout()))}>;")
-        code.line(f"using P = Pipeline<{sum_type}, Layout, {', '.join(map(str, options))}, {keeps_b}>;")
+        code.line(f"using P = Pipeline<{sum_type}, Layout, {', '.join(map(str, options))}, {keeps_b}, {early}>;")
         code.line("P pipeline; DYNAMIC_SHARED(shared);")
         with code.block("const auto produce = [&](idx tile) {", "};"):
             self._write_copies()
@@ -223,6 +229,7 @@ class _Writer:
         inner = self._halo.image.shape[-1] if self._halo else operands.b.shape[2]
         steps = ceil_div(min(self._ring.row_bytes, fixed(inner) * self._itemsize), warpgroups.STEP_BYTES)
         arguments = f"shared, {code.integer(tiles)}, {ring.depth}, produce, Multiply(), prefetch, finish"
+        code.prefetch_tensor_maps()
         code.line(f"pipeline.run<{steps}>({arguments});")
         resident = resident_blocks(operands, plan, target)
         threads = (1 + plan.team * plan.teams) * _GROUP_THREADS

@@ -17,7 +17,7 @@ from onnx_opt.runtime.cuda.codegen.scalars import register_type, storage_type
 from onnx_opt.runtime.cuda.codegen.source import BLOCK, LANE, Index, combine
 from onnx_opt.runtime.cuda.ir.expressions import Buffer, Expr, Load
 from onnx_opt.runtime.cuda.ir.launches import Kernel, arithmetic_of
-from onnx_opt.runtime.cuda.ir.sizes import ceil_div, divides, fixed, opaque, typical
+from onnx_opt.runtime.cuda.ir.sizes import ceil_div, divides, fixed, opaque, round_up, typical
 from onnx_opt.runtime.cuda.ir.target import RESERVED_SHARED_BYTES, Target
 
 CHUNK_BYTES = 16
@@ -211,8 +211,17 @@ def write_results(code: Emitter, owned: Owned, sums: Buffer, epilogue: Expr, out
             point = [*row_point, column]
             results.append((point, Written(piece, inside, code.value(epilogue, point, inside), exists)))
     for point, result in results:  # stores come last, so that no load has to wait for one
-        code.store(out, point, result.value, both(result.exists, result.inside))
+        inside = _whole_piece(code, point[-1], out) if result.inside and not owned.group_of_filters else ""
+        code.store(out, point, result.value, both(result.exists, inside or result.inside))
     return [result for _, result in results]
+
+
+def _whole_piece(code: Emitter, column: Index, out: Load) -> str:
+    """Where rows are padded to whole pieces, the condition for storing one at once. That may write to the padding."""
+    padded = round_up(out.shape[-1], OWNED_COLUMNS)
+    steps = [stride for size, stride in zip(out.shape[:-1], out.strides, strict=False) if size != 1]
+    is_padded = out.buffer.owns_gaps and out.strides[-1] == 1 and all(dims.at_most(padded, step) for step in steps)
+    return code.within(column, padded) if is_padded and steps else ""
 
 
 class _Writer:

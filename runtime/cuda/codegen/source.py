@@ -249,6 +249,12 @@ class Source:
         self._reads[view.buffer] = max(self._reads.get(view.buffer, 0), touched_elements(view), key=typical)
         return self._parameter(described, "const __grid_constant__ TensorMap", described)
 
+    def prefetch_tensor_maps(self) -> None:
+        """The first copy would otherwise wait for its map to come from memory."""
+        for key, name in self._parameters.items():
+            if isinstance(key, TensorMap):
+                self.line(f"if (threadIdx.x == 0) prefetch_map({name});")
+
     def fault_flag(self) -> str:
         return self._parameter(FaultFlag, "int*", FaultFlag())
 

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from onnx_opt.runtime.cuda.codegen import attention
+from onnx_opt.runtime.cuda.codegen import attention, attention_pipeline
 from onnx_opt.runtime.cuda.codegen.attention import QUERIES_OF_A_WARP, Heads, Split
+from onnx_opt.runtime.cuda.codegen.attention_pipeline import Teams
 from onnx_opt.runtime.cuda.ir.expressions import Expr, Load, buffers_read, signature, snapshot
 from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div
 from onnx_opt.runtime.cuda.ir.target import Target
@@ -17,17 +18,30 @@ from onnx_opt.runtime.cuda.schedule.choices import Candidate, Choice, Options, P
 _FEW_WARPS = 4
 _MANY_WARPS = 8
 _MANY_KEYS = 1024
+_TEAMS = (
+    Teams(2, 2, 64),
+    Teams(4, 1, 64),
+    Teams(3, 1, 128),
+    Teams(2, 1, 128),
+    Teams(3, 1, 64),
+    Teams(2, 1, 64),
+    Teams(1, 4, 64),
+    Teams(1, 3, 64),
+    Teams(1, 2, 128),
+)
 
 
 def choice(options: Options, heads: Heads, view: Load, expr: Expr, out: Load) -> Choice:
     """`expr` reads the attention's results through `view`."""
     heads, expr = snapshots(heads, expr)
 
-    def generate(split: Split) -> Parts:
-        return [options.memo.kernel(attention.kernel, heads, view.buffer, expr, out, split, options.target)]
+    def generate(plan: Split | Teams) -> Parts:
+        kernel = attention_pipeline.kernel if isinstance(plan, Teams) else attention.kernel
+        return [options.memo.kernel(kernel, heads, view.buffer, expr, out, plan, options.target)]
 
     def candidates(point: Point) -> Mapping[str, Candidate]:
-        return {repr(split): functools.partial(generate, split) for split in _splits(heads, options.target, point)}
+        plans: list[Split | Teams] = [*_teams(heads, options.target), *_splits(heads, options.target, point)]
+        return {repr(plan): functools.partial(generate, plan) for plan in plans}
 
     operands = (heads.q, heads.k, heads.v, heads.score, expr, *filter(None, [heads.lengths]))
     return Choice(
@@ -51,6 +65,13 @@ def smallest_split(heads: Heads, target: Target) -> Split | None:
     """None if the GPU's shared memory is too small for these heads."""
     splits = [Split(_FEW_WARPS)] if target.has_warpgroups else [Split(_FEW_WARPS), Split(_FEW_WARPS, keys=32)]
     return next((split for split in splits if split.shared_bytes(heads) <= target.shared_bytes), None)
+
+
+def _teams(heads: Heads, target: Target) -> list[Teams]:
+    """The likely best first."""
+    if not attention_pipeline.applies(heads, target):
+        return []
+    return [plan for plan in _TEAMS if plan.fits(heads, target)]
 
 
 def _splits(heads: Heads, target: Target, point: Point) -> list[Split]:

@@ -18,6 +18,8 @@ _CANDIDATES = 4
 _CANDIDATES_FOR_A_RANGE = 1
 _WORTH_TIMING = 1.15
 """Times the best one's estimate."""
+_LONG_CLOCKS = 25_000
+"""From here on, a few percent repay twice the candidates, and twice the doubt in the estimate."""
 _WIDTHS = (32, 64, 96, 128, 160, 192, 256)
 _CONSUMERS = ((1, 2), (2, 1), (2, 2))
 """In a team, and how many teams."""
@@ -43,11 +45,12 @@ def pipelinings(operands: Operands, epilogue: Expr, target: Target, point: Point
     rings = _possible(operands, target)
     clocks = {plan: _clocks(operands, epilogue, plan, ring, target, point) for plan, ring in rings.items()}
     least = min(clocks.values())
+    breadth = 2 if least >= _LONG_CLOCKS else 1
     kinds: dict[Pipelining, Pipelining] = {}
     for plan in sorted(clocks, key=clocks.__getitem__):
-        if clocks[plan] <= _WORTH_TIMING * least:
+        if clocks[plan] <= _WORTH_TIMING**breadth * least:
             kinds.setdefault(replace(plan, keeps_columns=False, patches=plan.patches and (1, 1, 1)), plan)
-    return [*kinds.values()][: _CANDIDATES_FOR_A_RANGE if degrees(operands.rows) else _CANDIDATES]
+    return [*kinds.values()][: _CANDIDATES_FOR_A_RANGE if degrees(operands.rows) else _CANDIDATES * breadth]
 
 
 def _turns(operands: Operands, plan: Pipelining, ring: Ring, target: Target, point: Point) -> int:

@@ -145,7 +145,9 @@ class _Writer:
             best = self._site.plans(point)
             own |= {repr(tiling): functools.partial(self._by_own_kernel, tiling) for tiling in best}
             if product.operands.raw or product.operands.packed:
-                own[f"staged {best[0]}"] = functools.partial(self._by_own_kernel, best[0], staged=True)
+                unpacked = replace(product, operands=replace(product.operands, packed=None))
+                for plan in replace(self._site, product=unpacked).plans(point)[: 1 if product.operands.raw else 2]:
+                    own[f"staged {plan}"] = functools.partial(self._by_own_kernel, plan, staged=True)
         if product.library is None:
             return own
         library: dict[str, Candidate] = {"library": self._by_library}

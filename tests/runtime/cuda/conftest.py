@@ -1,6 +1,9 @@
+import dataclasses
+
 import pytest
 
-from tests.runtime.cuda.emulator import Planner
+from onnx_opt.runtime.cuda.execution import engine
+from tests.runtime.cuda.emulator import Emulator, Planner
 
 
 @pytest.fixture
@@ -9,3 +12,14 @@ def planner(monkeypatch):
     device = Planner()
     monkeypatch.setattr("onnx_opt.runtime.cuda.execution.engine.open_device", lambda index: device)
     return device
+
+
+@pytest.fixture
+def hopper(gpu, monkeypatch):
+    monkeypatch.setattr(Emulator, "capability", 90)
+    device = engine.open_device(0)
+    if not device.target.has_warpgroups:
+        pytest.skip("the kernel is for Hopper")
+    device.target = dataclasses.replace(device.target, multiprocessors=2)  # so that a block takes tile after tile
+    monkeypatch.setattr(engine, "open_device", lambda index: device)
+    return gpu

@@ -5,6 +5,7 @@
 // The blocks of a CLUSTER have the same columns, and each copies its share of the second operand for all of them.
 #pragma once
 #include "moments.cuh"
+#include "tiles.cuh"
 
 #ifdef HAS_WARPGROUPS
 // A stage's first operand is a stack of images, WIDTH x HEIGHT, with ROW_BYTES of the inner axis for each pixel. One
@@ -26,9 +27,10 @@ struct Patches {
 };
 
 // A consumer has BANDS patches of COLUMNS sums. A_BYTES is what the copy engine brings of the first operand, or zero
-// if the producer's threads copy it. With KEEPS_B, each lap of the ring has the same second operand.
+// if the producer's threads copy it. With KEEPS_B, each lap of the ring has the same second operand. If that is a
+// weight, its first EARLY stages are copied while the kernel before finishes.
 template <class Sum, class Layout, int BANDS, int COLUMNS, int TEAM, int TEAMS, int CLUSTER, int STAGES, int A_ROOM,
-          int A_BYTES, bool KEEPS_B>
+          int A_BYTES, bool KEEPS_B, int EARLY>
 struct Pipeline {
   static constexpr int SUMS = COLUMNS / 2, TAP_BYTES = COLUMNS * Layout::CHUNKS * 16, B_BYTES = Layout::TAPS * TAP_BYTES;
   static constexpr int STAGE_BYTES = A_ROOM + B_BYTES;
@@ -39,7 +41,7 @@ struct Pipeline {
   u32 base;
   int stage = 0, lap = 0;
   int member = 0;
-  bool has_b = false;
+  bool has_b = false, has_started = false;
 
   DEVICE u32 filled(int at) const { return base + STAGES * STAGE_BYTES + 8 * at; }
   DEVICE u32 emptied(int at) const { return filled(STAGES + at); }
@@ -64,8 +66,8 @@ struct Pipeline {
     }
     release_next_kernel();
     CLUSTER > 1 ? sync_cluster() : __syncthreads();
-    await_previous_kernel();
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // tells the compiler that a warp agrees on it
+    if (group != 0 || !EARLY) await_previous_kernel();
     if (group == 0) {
       give_registers<PRODUCER_REGISTERS>();
       if (!BY_THREADS && threadIdx.x != 0) return;
@@ -81,12 +83,23 @@ struct Pipeline {
   // Both take the step, the address to copy to, and the barrier. `copy_b` copies this block's share of each tap.
   template <class CopyA, class CopyB>
   DEVICE void fill(int depth, CopyA copy_a, CopyB copy_b) {
+    const u32 share = A_ROOM + (CLUSTER > 1 ? blockIdx.y * (TAP_BYTES / CLUSTER) : 0);
+    const int early = has_started ? 0 : EARLY;
+    if (early) {
+      if (threadIdx.x == 0) _Pragma("unroll 1") for (int step = 0; step < EARLY; ++step) {
+        expect_bytes(filled(step), A_BYTES + B_BYTES);
+        copy_b(step, base + step * STAGE_BYTES + share, filled(step));
+      }
+      await_previous_kernel();
+      has_started = true;
+    }
     _Pragma("unroll 1") for (int step = 0; step < depth; ++step, advance()) {
-      const u32 target = base + stage * STAGE_BYTES, share = CLUSTER > 1 ? blockIdx.y * (TAP_BYTES / CLUSTER) : 0;
+      const u32 target = base + stage * STAGE_BYTES;
+      const bool is_due = threadIdx.x == 0 && step >= early;
       await_barrier(emptied(stage), lap ^ 1);
-      if (threadIdx.x == 0) expect_bytes(filled(stage), A_BYTES + (has_b ? 0 : B_BYTES));
+      if (is_due) expect_bytes(filled(stage), A_BYTES + (has_b ? 0 : B_BYTES));
       if (!BY_THREADS) copy_a(step, target, filled(stage));
-      if (threadIdx.x == 0 && !has_b) copy_b(step, target + A_ROOM + share, filled(stage));
+      if (is_due && !has_b) copy_b(step, target + share, filled(stage));
       if (BY_THREADS) copy_a(step, target, filled(stage)), arrive_after_copies(filled(stage));
     }
   }
@@ -132,9 +145,6 @@ struct Pipeline {
                     moved(b, tap * TAP_BYTES / 16 + 2 * step));
     commit_warpgroup_mma();
   }
-
-  // An address is in a descriptor's low half, so no carry need be computed.
-  static DEVICE u64 moved(u64 descriptor, u32 chunks) { return descriptor & ~0xffffffffull | u32(descriptor) + chunks; }
 
   DEVICE void release(int at) {
     __syncwarp();

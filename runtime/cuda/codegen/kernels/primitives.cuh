@@ -186,21 +186,27 @@ DEVICE u64 tile_descriptor(u32 address) {
   return (address & 0x3ffff) >> 4 | 1ull << 16 | u64(GROUP_BYTES / 16) << 32 | SWIZZLE << 62;
 }
 
-// d[64, 64] += a[64, 16] * b. In the second, a is in registers and b's rows are the inner axis.
+// d[64, 64 or 128] += a[64, 16] * b. In the last, a is in registers and b's rows are the inner axis.
 #define EIGHT(d, at) "+f"(d[at]), "+f"(d[at + 1]), "+f"(d[at + 2]), "+f"(d[at + 3]), "+f"(d[at + 4]), "+f"(d[at + 5]), \
                      "+f"(d[at + 6]), "+f"(d[at + 7])
-#define MMA_64(T) "wgmma.mma_async.sync.aligned.m64n64k16.f32." #T "." #T " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, "  \
-                  "%10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, " \
-                  "%30, %31}, "
-#define DEFINE_WARPGROUP_MMA(T)                                                                                       \
-  DEVICE void warpgroup_mma_64(T*, float* d, u64 a, u64 b, bool accumulate) {                                         \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0;" MMA_64(T) "%32, %33, add, 1, 1, 0, 0; }"                \
-                 : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24) : "l"(a), "l"(b), "r"(int(accumulate)));      \
-  }                                                                                                                   \
-  DEVICE void warpgroup_mma_64_by_columns(T*, float* d, const u32* a, u64 b) {                                        \
-    asm volatile(MMA_64(T) "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                                                   \
-                 : EIGHT(d, 0), EIGHT(d, 8), EIGHT(d, 16), EIGHT(d, 24)                                               \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                               \
+#define THIRTY_TWO(d, at) EIGHT(d, at), EIGHT(d, at + 8), EIGHT(d, at + 16), EIGHT(d, at + 24)
+#define MMA(T, COLUMNS) "wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32." #T "." #T " {%0, %1, %2, %3, %4, %5, %6, "  \
+                        "%7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, " \
+                        "%27, %28, %29, %30, %31"
+#define SECOND_HALF ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
+                    "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define DEFINE_WARPGROUP_MMA(T)                                                                                           \
+  DEVICE void warpgroup_mma(T*, float (&d)[32], u64 a, u64 b, bool accumulate) {                                          \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0;" MMA(T, 64) "}, %32, %33, add, 1, 1, 0, 0; }"                \
+                 : THIRTY_TWO(d, 0) : "l"(a), "l"(b), "r"(int(accumulate)));                                              \
+  }                                                                                                                       \
+  DEVICE void warpgroup_mma(T*, float (&d)[64], u64 a, u64 b, bool accumulate) {                                          \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;" MMA(T, 128) SECOND_HALF "}, %64, %65, add, 1, 1, 0, 0; }"   \
+                 : THIRTY_TWO(d, 0), THIRTY_TWO(d, 32) : "l"(a), "l"(b), "r"(int(accumulate)));                           \
+  }                                                                                                                       \
+  DEVICE void warpgroup_mma_64_by_columns(T*, float* d, const u32* a, u64 b) {                                            \
+    asm volatile(MMA(T, 64) "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                                                   \
+                 : THIRTY_TWO(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                \
   }
 DEFINE_WARPGROUP_MMA(f16)
 DEFINE_WARPGROUP_MMA(bf16)
@@ -248,6 +254,7 @@ DEVICE void await_barrier(u32 barrier, u32 parity) {
 
 // The copy engine brings a box of a tensor to each of a cluster's BLOCKS. What lies outside the tensor is zero.
 struct alignas(64) TensorMap { u64 words[16]; };
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 #define COPY_BOX "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
 template <int BLOCKS>
 DEVICE void copy_box(u32 target, const TensorMap& map, u32 barrier, int x, int y, int z = 0, int u = 0, int v = 0) {

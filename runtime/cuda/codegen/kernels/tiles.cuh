@@ -5,6 +5,9 @@
 
 DEVICE u32 swizzled(int row, int chunk) { return row * 128 + (chunk ^ (row & 7)) * 16; }
 
+// An address is in a descriptor's low half, so no carry need be computed.
+DEVICE u64 moved(u64 descriptor, u32 chunks) { return descriptor & ~0xffffffffull | u32(descriptor) + chunks; }
+
 // Makes what each thread copied or stored visible to every warp's tensor cores.
 DEVICE void publish_tiles() {
 #ifdef HAS_WARPGROUPS

@@ -42,7 +42,8 @@ def assert_close(actual, expected, precision):
     for got, want in zip(actual, expected, strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         if want.dtype.kind == "f":
-            assert np.linalg.norm(got - want) <= ERRORS[precision] * np.linalg.norm(want)
+            wide = want.astype(np.float64)  # a norm overflows float16
+            assert np.linalg.norm(got - wide) <= ERRORS[precision] * np.linalg.norm(wide)
         else:
             np.testing.assert_array_equal(got, want)
     return None

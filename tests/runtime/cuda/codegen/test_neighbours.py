@@ -1,20 +1,16 @@
 """A product's kernel takes over the windows before it, and the statistics after it."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
 from onnx_opt import Session
 from onnx_opt.runtime.cuda.codegen.pipeline import Pipelining
 from onnx_opt.runtime.cuda.codegen.products import Tiling
-from onnx_opt.runtime.cuda.execution import engine
 from onnx_opt.runtime.cuda.schedule import fused_products, pipelinings
 from onnx_opt.runtime.cuda.schedule.products import Site
 from onnx_opt.runtime.cuda.schedule.tuning import Tuner
 from tests.judge import run_onnxruntime
 from tests.runtime.cuda.codegen.test_kernels import assert_close, each_candidate
-from tests.runtime.cuda.emulator import Emulator
 from tests.runtime.cuda.graphs import build
 from tests.runtime.cuda.plans import launch_names, launches_of
 
@@ -32,17 +28,6 @@ def normalized(batch, size, channels, groups, window="3,3", pads="1,1,1,1"):
         f"float[{batch},8,{size}] x | float[{channels},8,{window}] w, float[{channels}] b, float[{channels}] s |"
         f"t = Conv<pads=[{pads}]>(x, w, b) y = GroupNormalization<num_groups={groups}>(t, s, b)"
     )
-
-
-@pytest.fixture
-def hopper(gpu, monkeypatch):
-    monkeypatch.setattr(Emulator, "capability", 90)
-    device = engine.open_device(0)
-    if not device.target.has_warpgroups:
-        pytest.skip("the kernel is for Hopper")
-    device.target = dataclasses.replace(device.target, multiprocessors=2)  # so that a block takes tile after tile
-    monkeypatch.setattr(engine, "open_device", lambda index: device)
-    return gpu
 
 
 def launches_when_fused(text, device, monkeypatch, precision="fp16"):

@@ -1,25 +1,24 @@
 """Hopper's kernel for large products, in each way to share the work out."""
 
-import dataclasses
-
 import pytest
 
 from onnx_opt import Session
 from onnx_opt.runtime.cuda.codegen.pipeline import Pipelining
-from onnx_opt.runtime.cuda.execution import engine
 from onnx_opt.runtime.cuda.lowering import windows
 from onnx_opt.runtime.cuda.planning import coverage
 from onnx_opt.runtime.cuda.schedule import pipelinings, products
 from onnx_opt.runtime.cuda.schedule.tuning import Pick, Tuner
 from tests.judge import run_onnxruntime
 from tests.runtime.cuda.codegen.test_kernels import assert_close
-from tests.runtime.cuda.emulator import Emulator
 from tests.runtime.cuda.graphs import build, with_unknown_sizes
 from tests.runtime.cuda.plans import for_any_size, launch_names
 
 GRAPHS = {
     "matmul": "float[650,200] x, float[650,100] r | float[200,100] w, float[100] b | t = Gemm(x, w, b) y = Add(t, r)",
     "wide": "float[20,72] x | float[72,500] w | t = MatMul(x, w) y = Gelu(t)",
+    "repeated": "float16[1,72] x, float16[300,64] r | int64[2] s = {300,72}, float16[72,64] w |"
+    "e = Expand(x, s) t = MatMul(e, w) y = Add(t, r)",
+    "ragged": "float[70,72] x | float[72,1101] w, float[1101] b, float[1101,8] v | t = Gemm(x, w, b) y = MatMul(t, v)",
     "integer": "uint8[2,150,176] x | int8[176,64] w | y = MatMulInteger(x, w)",
     "conv": "float[3,40,13,18] x | float[35,40,3,3] w, float[35] b | t = Conv<pads=[1,1,1,1]>(x, w, b) y = Relu(t)",
     "strided": "float[2,16,25,23] x | float[64,16,3,3] w | y = Conv<pads=[1,0,1,1], strides=[2,2]>(x, w)",
@@ -38,6 +37,8 @@ CASES = [
     ("conv", Pipelining(1, 32, patches=(1, 1, 1), keeps_columns=True)),
     ("wide", Pipelining(1, 160)),
     ("wide", Pipelining(1, 256, team=2, teams=1)),
+    ("repeated", Pipelining(1, 64)),
+    ("ragged", Pipelining(1, 192)),
     ("integer", Pipelining(1, 64)),
     ("strided", Pipelining(1, 64)),
     ("conv", Pipelining(1, 32, patches=(1, 1, 1))),
@@ -71,13 +72,7 @@ SETTINGS += [(name, plan, True) for name, plan in CASES if plan.team * plan.team
 
 
 @pytest.mark.parametrize(("name", "plan", "is_ranged"), SETTINGS, ids=repr)
-def test_each_way_is_right(name, plan, is_ranged, gpu, monkeypatch):
-    monkeypatch.setattr(Emulator, "capability", 90)
-    device = engine.open_device(0)
-    if not device.target.has_warpgroups:
-        pytest.skip("the kernel is for Hopper")
-    device.target = dataclasses.replace(device.target, multiprocessors=2)  # so that a block takes tile after tile
-    monkeypatch.setattr(engine, "open_device", lambda index: device)
+def test_each_way_is_right(name, plan, is_ranged, hopper, monkeypatch):
     take(monkeypatch, plan)
     monkeypatch.setattr(windows, "_LEAST_STEM_ELEMENTS", 0)
     model, feed = build(GRAPHS[name])
@@ -85,6 +80,6 @@ def test_each_way_is_right(name, plan, is_ranged, gpu, monkeypatch):
     if is_ranged:
         model = with_unknown_sizes(model)
         monkeypatch.setattr(coverage, "tuning_points", lambda stage, *_: [stage.env.hint])
-    session = for_any_size(Session(model, device=gpu, precision="fp16"))
+    session = for_any_size(Session(model, device=hopper, precision="fp16"))
     assert_close(session.run(None, feed), expected, "fp16")
     assert "pipeline" in launch_names(session)

@@ -6,6 +6,7 @@
 #include "split_product.cuh"
 #include "recurrent.cuh"
 #include "attention.cuh"
+#include "attention_pipeline.cuh"
 #include "few_rows.cuh"
 #include "pipeline.cuh"
 #include "selection.cuh"

@@ -173,8 +173,10 @@ struct WarpgroupMultiply {
   template <class C>
   void operator()(C* d, u64 a, u64 b) const { warpgroup_mma((A*)0, (B*)0, d, COLUMNS, a, b, true); }
 };
-template <class T>
-void warpgroup_mma_64(T*, float* d, u64 a, u64 b, bool accumulate) { warpgroup_mma((T*)0, (T*)0, d, 64, a, b, accumulate); }
+template <class T, int SUMS>
+void warpgroup_mma(T*, float (&d)[SUMS], u64 a, u64 b, bool accumulate) {
+  warpgroup_mma((T*)0, (T*)0, d, 2 * SUMS, a, b, accumulate);
+}
 
 template <class T>
 void warpgroup_mma_64_by_columns(T*, float* d, const u32* a, u64 b) {
@@ -246,6 +248,7 @@ struct TensorMap {
   const u8* start;
   i64 sizes[5], strides[5], box[5];
 };
+inline void prefetch_map(const TensorMap&) {}
 template <int BLOCKS>
 void copy_box(u32 target, const TensorMap& map, u32 barrier, int x, int y, int z = 0, int u = 0, int v = 0) {
   const int corner[5] = {x, y, z, u, v}, bytes = map.box[0] * map.box[1] * map.box[2] * map.box[3] * map.box[4];
