@@ -99,6 +99,11 @@ class Emitter(Source):
             index = index.first_lane()  # the lanes are all inside or all outside
         return self.define("bool", f"uidx({self.text(index)}) < uidx({self.integer(size)})")
 
+    def neutral(self, expr: Reduce) -> str:
+        """The total of no elements."""
+        start = {"add": 0, "multiply": 1}.get(expr.function, extreme(expr.dtype, highest=expr.function == "minimum"))
+        return self.scalar(start, expr.dtype)
+
     def reduce_together(self, expr: Reduce, points: Sequence[Indices], guard: str = "") -> list[str]:
         """One thread's totals for several points. It loops over the axes that are too long to unroll."""
         unrolled = unrolled_shape(expr)
@@ -266,8 +271,7 @@ class Emitter(Source):
         return inner, inside
 
     def _start_total(self, expr: Reduce, *, per_lane: bool) -> str:
-        start = {"add": 0, "multiply": 1}.get(expr.function, extreme(expr.dtype, highest=expr.function == "minimum"))
-        return self.variable(register_type(expr.dtype), self.scalar(start, expr.dtype), per_lane=per_lane)
+        return self.variable(register_type(expr.dtype), self.neutral(expr), per_lane=per_lane)
 
     def _add(self, expr: Reduce, total: str, term: str, guard: str) -> None:
         joined = scalars.call(expr.function, expr.dtype, [total, term])

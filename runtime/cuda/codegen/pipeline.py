@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dims import Shape, Sym
-from onnx_opt.runtime.cuda.codegen import products, warpgroups
+from onnx_opt.runtime.cuda.codegen import normalizing, products, warpgroups
 from onnx_opt.runtime.cuda.codegen.emitter import Emitter, both
-from onnx_opt.runtime.cuda.codegen.moments import Moments
+from onnx_opt.runtime.cuda.codegen.moments import Moments, Written
+from onnx_opt.runtime.cuda.codegen.normalizing import Normalization, OwnedRow
 from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES, COLUMN_GROUP, Halo, Operands
 from onnx_opt.runtime.cuda.codegen.scalars import storage_type
 from onnx_opt.runtime.cuda.codegen.source import Index, combine
@@ -25,6 +26,7 @@ PATCH_ROWS = PATCH_SIDE * PATCH_SIDE
 LONGEST_BOX_SIDE = 256
 _GROUP_THREADS = 128
 _GROUP_WARPS = 4
+_GROUP_MULTIPROCESSORS = 16
 _MOST_STAGES = 8
 _BARRIER_BYTES = 256
 _STAGE_ALIGNMENT = 1024
@@ -48,6 +50,8 @@ class Pipelining:
     """If a stage holds pixels with their halo: how the tile's patches lie over planes, down and across."""
     keeps_columns: bool = False
     """Whether the grid is cut to a multiple of the column tiles, so that each block stays with one of them."""
+    abreast: int = 0
+    """If the epilogue needs whole rows: how many blocks, as a cluster, share each."""
 
     @property
     def rows(self) -> int:
@@ -62,6 +66,20 @@ class Pipelining:
     def spare_registers(self) -> int:
         """What those leave it, at most."""
         return (112 if self.team * self.teams == 4 else 232) - self.sums
+
+    @property
+    def blocks(self) -> int:
+        """Of a cluster."""
+        return self.abreast or self.cluster
+
+    @property
+    def other_bytes(self) -> int:
+        """The shared memory beside the stages."""
+        return _BARRIER_BYTES + normalizing.shared_bytes(self.abreast, 2 * self.bands, self.consumer_warps)
+
+    @property
+    def consumer_warps(self) -> int:
+        return self.team * self.teams * _GROUP_WARPS
 
     @property
     def sides(self) -> tuple[int, ...]:
@@ -88,6 +106,7 @@ class Ring:
     """The tiles along each row axis."""
     has_one_b: bool
     """Whether all of a block's tiles have the same columns."""
+    other_bytes: int
 
     @staticmethod
     def of(operands: Operands, plan: Pipelining) -> Ring:
@@ -104,8 +123,8 @@ class Ring:
             depth = math.prod(halo.kernel[:-2]) * ceil_div(_pixel_bytes(halo), row_bytes)
             shape = operands.a.shape[1 : 1 + operands.row_rank]
         grid = (*shape[: -len(box)], *map(dims.ceil_div, shape[-len(box) :], plan.sides))
-        has_one_b = plan.keeps_columns or (_column_tiles(operands, plan) == 1 and plan.cluster == 1)
-        return Ring(box, row_bytes, taps, taps * plan.columns * row_bytes, depth, grid, has_one_b)
+        has_one_b = plan.keeps_columns or (column_tiles(operands, plan) == 1 and plan.cluster == 1)
+        return Ring(box, row_bytes, taps, taps * plan.columns * row_bytes, depth, grid, has_one_b, plan.other_bytes)
 
     @property
     def a_bytes(self) -> int:
@@ -116,7 +135,7 @@ class Ring:
         return fixed(round_up(self.a_bytes, _STAGE_ALIGNMENT))
 
     def stages(self, target: Target) -> int:
-        most = min(_MOST_STAGES, (target.shared_bytes - _BARRIER_BYTES) // (self.a_room + self.b_bytes))
+        most = min(_MOST_STAGES, (target.shared_bytes - self.other_bytes) // (self.a_room + self.b_bytes))
         whole_tiles = most - most % self.depth
         return whole_tiles if self.has_one_b and whole_tiles >= _LEAST_KEPT_STAGES else most
 
@@ -152,8 +171,10 @@ def can_box(view: Load) -> bool:
 
 def resident_blocks(operands: Operands, plan: Pipelining, target: Target) -> int:
     """Or clusters."""
-    most = max(target.multiprocessors // plan.cluster, 1)
-    return most - most % _column_tiles(operands, plan) if plan.keeps_columns else most
+    most = max(target.multiprocessors // plan.blocks, 1)
+    if plan.blocks > 2:  # a cluster lies within one group of multiprocessors
+        return max(target.multiprocessors // _GROUP_MULTIPROCESSORS * (_GROUP_MULTIPROCESSORS // plan.blocks), 1)
+    return most - most % column_tiles(operands, plan) if plan.keeps_columns else most
 
 
 def pieces(operands: Operands, plan: Pipelining, images: int) -> int | None:
@@ -178,15 +199,17 @@ def kernel(
     *,
     fast_math: bool,
     moments: Load | None = None,
+    normalization: Normalization | None = None,
 ) -> Kernel:
-    """As `products.kernel`."""
-    result = _Writer(operands, plan, fast_math).write(sums, epilogue, out, moments, target)
+    """As `products.kernel`. A `normalization` of `out` needs a plan whose blocks lie abreast."""
+    result = _Writer(operands, plan, fast_math, normalization).write(sums, epilogue, out, moments, target)
     arithmetic = arithmetic_of(operands.a_type, tf32=False)
-    return replace(result, split_k=plan.cluster, flops=operands.flops, arithmetic=arithmetic)
+    return replace(result, split_k=plan.blocks, flops=operands.flops, arithmetic=arithmetic)
 
 
-def _column_tiles(operands: Operands, plan: Pipelining) -> int:
-    return ceil_div(fixed(operands.b.shape[1]), plan.columns)
+def column_tiles(operands: Operands, plan: Pipelining) -> int:
+    """Those of blocks that lie abreast count as one."""
+    return 1 if plan.abreast else ceil_div(fixed(operands.b.shape[1]), plan.columns)
 
 
 def _pixel_bytes(halo: Halo) -> int:
@@ -194,7 +217,10 @@ def _pixel_bytes(halo: Halo) -> int:
 
 
 class _Writer:
-    def __init__(self, operands: Operands, plan: Pipelining, fast_math: bool) -> None:
+    def __init__(
+        self, operands: Operands, plan: Pipelining, fast_math: bool, normalization: Normalization | None
+    ) -> None:
+        self._normalization = normalization
         self._operands = operands
         self._plan = plan
         self._ring = Ring.of(operands, plan)
@@ -202,7 +228,7 @@ class _Writer:
         self._code = Emitter(fast_math=fast_math)
         self._itemsize = operands.a_type.itemsize
         self._row_shape = operands.a.shape[1 : 1 + operands.row_rank]
-        self._column_tiles = _column_tiles(operands, plan)
+        self._column_tiles = column_tiles(operands, plan)
         self._tiles = dims.volume(self._ring.grid) * self._column_tiles
 
     def write(self, sums: Buffer, epilogue: Expr, out: Load, moments: Load | None, target: Target) -> Kernel:
@@ -219,6 +245,10 @@ class _Writer:
         code.line(f"using Layout = Patches<{', '.join(map(str, self._layout()))}>;")
         code.line(f"using P = Pipeline<{sum_type}, Layout, {', '.join(map(str, options))}, {keeps_b}, {early}>;")
         code.line("P pipeline; DYNAMIC_SHARED(shared);")
+        ring_bytes = stages * (ring.a_room + ring.b_bytes)
+        if plan.abreast:
+            totals = f"RowTotals<{plan.abreast}, {2 * plan.bands}, {plan.consumer_warps}>"
+            code.line(f"{totals} totals{{shared + {ring_bytes + _BARRIER_BYTES}}}; totals.prepare();")
         with code.block("const auto produce = [&](idx tile) {", "};"):
             self._write_copies()
         with code.block("const auto prefetch = [&](idx tile) {", "};"):
@@ -230,10 +260,10 @@ class _Writer:
         steps = ceil_div(min(self._ring.row_bytes, fixed(inner) * self._itemsize), warpgroups.STEP_BYTES)
         arguments = f"shared, {code.integer(tiles)}, {ring.depth}, produce, Multiply(), prefetch, finish"
         code.prefetch_tensor_maps()
-        code.line(f"pipeline.run<{steps}>({arguments});")
+        code.line(f"pipeline.run<{steps}, {str(plan.abreast > 1).lower()}>({arguments});")
         resident = resident_blocks(operands, plan, target)
         threads = (1 + plan.team * plan.teams) * _GROUP_THREADS
-        shared_bytes = stages * (ring.a_room + ring.b_bytes) + _BARRIER_BYTES
+        shared_bytes = ring_bytes + ring.other_bytes
         types = [storage_type(operands.a_type), storage_type(operands.b.buffer.dtype), sum_type]
         return code.finish(
             "pipeline",
@@ -241,7 +271,7 @@ class _Writer:
             threads,
             header="pipeline.cuh",
             preamble=warpgroups.from_shared_memory(plan.columns, types, self._itemsize),
-            attributes=products.launch_bounds(target, threads, REGISTERS // threads, shared_bytes, plan.cluster),
+            attributes=products.launch_bounds(target, threads, REGISTERS // threads, shared_bytes, plan.blocks),
             shared_bytes=shared_bytes,
         )
 
@@ -274,6 +304,8 @@ class _Writer:
         corner = [combine([index], [side]) for index, side in zip(place, sides, strict=True)]
         if plan.cluster > 1:
             corner[0] = combine([corner[0], Index.of(code.define("idx", "blockIdx.y"))], [1, plan.rows])
+        if plan.abreast > 1:
+            column = Index.of(code.define("idx", "blockIdx.y"))
         return corner, code.define("idx", code.text(combine([column], [plan.columns])))
 
     def _write_copies(self) -> None:
@@ -365,7 +397,7 @@ class _Writer:
         shape = (dims.ceil_div(b.shape[1], COLUMN_GROUP), 4, 4, 2, b.shape[2])
         shuffled = b.moved(shape, [*(rows * b.strides[1] for rows in (COLUMN_GROUP, 2, 8, 1)), 1], b.offset)
         tensor_map = code.tensor_map(shuffled, (groups, 4, 4, 2), self._ring.row_bytes)
-        first = f"{left} / {COLUMN_GROUP} + blockIdx.y * {groups}"
+        first = f"{left} / {COLUMN_GROUP}" + f" + blockIdx.y * {groups}" * (plan.cluster > 1)
         code.line(f"copy_box<{plan.cluster}>({target}, {tensor_map}, barrier, {inner}, 0, 0, 0, {first});")
 
     def _write_prefetch(self, epilogue: Expr, out: Load) -> None:
@@ -396,15 +428,22 @@ class _Writer:
         totals = moments and Moments(code, moments, out)
         if totals:
             at_once = max(at_once // 2 if totals.units <= 2 else at_once // 4, 1)
+        normalization = self._normalization
+        stores = not normalization or normalization.keeps_input
+        written: dict[tuple[str, str], list[Written]] = {}
         for start in groups[::at_once]:
             for band in range(plan.bands):
                 rows = [self._owned_row(corner, band, half) for half in range(2)]
                 tile = products.Owned(f"sums[{band}]", rows, left, plan.columns, groups[start : start + at_once])
-                results = products.write_results(code, tile, sums, epilogue, out)
+                results = products.write_results(code, tile, sums, epilogue, out, stores=stores)
+                for half, row in enumerate(rows):
+                    written.setdefault(row, []).extend(results[half::2])
                 if totals:
                     totals.add(results)
             if totals:
                 totals.store(self._own_piece())
+        if normalization:
+            normalizing.write(code, normalization, out.buffer, [OwnedRow(*row, each) for row, each in written.items()])
 
     def _own_piece(self) -> Index:
         code = self._code

@@ -195,7 +195,10 @@ class Owned:
     """In a grouped convolution, the tile's group and how many columns each has."""
 
 
-def write_results(code: Emitter, owned: Owned, sums: Buffer, epilogue: Expr, out: Load) -> list[Written]:
+def write_results(
+    code: Emitter, owned: Owned, sums: Buffer, epilogue: Expr, out: Load, *, stores: bool = True
+) -> list[Written]:
+    """They are returned group by group, with those of the two rows side by side."""
     code.width = OWNED_COLUMNS
     batch, columns = owned.group_of_filters or (Index(), out.shape[-1])
     rows = [(code.split(row, out.shape[:-1]), exists) for row, exists in owned.rows]
@@ -210,7 +213,7 @@ def write_results(code: Emitter, owned: Owned, sums: Buffer, epilogue: Expr, out
             code.substitutes = {sums: code.define(register_type(sums.dtype), element)}
             point = [*row_point, column]
             results.append((point, Written(piece, inside, code.value(epilogue, point, inside), exists)))
-    for point, result in results:  # stores come last, so that no load has to wait for one
+    for point, result in results if stores else ():  # stores come last, so that no load has to wait for one
         inside = _whole_piece(code, point[-1], out) if result.inside and not owned.group_of_filters else ""
         code.store(out, point, result.value, both(result.exists, inside or result.inside))
     return [result for _, result in results]

@@ -51,7 +51,7 @@ _FORMULAS = {
 }
 # Approximations whose error is well below the rounding of a 16-bit result.
 _FAST = {"divide": "{0} * fast_reciprocal({1})", "exp": "fast_exp({0})", "gelu_tanh": "op::fast_gelu_tanh({0})"}
-_FAST |= {"gelu": "op::fast_gelu({0})"}
+_FAST |= {"gelu": "op::fast_gelu({0})", "sqrt": "fast_sqrt({0})"}
 
 _LARGEST_E4M3 = 448
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from onnx_opt.rewriter.ir.dims import Dim
 from onnx_opt.runtime.cuda.codegen.bundles import Write
 from onnx_opt.runtime.cuda.codegen.memo import KernelMemo
-from onnx_opt.runtime.cuda.ir.expressions import Buffer
+from onnx_opt.runtime.cuda.ir.expressions import Buffer, Expr, Load
 from onnx_opt.runtime.cuda.ir.launches import Kernel, Launch, LibraryCall
 from onnx_opt.runtime.cuda.ir.sizes import Point
 from onnx_opt.runtime.cuda.ir.target import Target
@@ -42,6 +42,8 @@ class Choice:
     writes: set[Buffer]
     write: Write | None = None
     """Its one result, if a kernel without a product computes it."""
+    by_rows: tuple[tuple[Expr, Load], ...] = ()
+    """Its results, if teams compute them from the totals of rows."""
     bundle: tuple[Write, ...] = ()
     """What it writes, if it is pointwise and could share a launch."""
     lengths: set[Buffer] = field(default_factory=set)

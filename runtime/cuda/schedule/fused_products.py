@@ -1,7 +1,8 @@
-"""The kernels in which a product also computes its first operand, or sums its results for a normalization."""
+"""The kernels in which a product also computes its first operand, or all or part of the normalization after it."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,18 +11,21 @@ from onnx_opt.runtime.cuda.codegen import loops, pipeline, products
 from onnx_opt.runtime.cuda.codegen.bundles import Write
 from onnx_opt.runtime.cuda.codegen.emitter import NeedsMemoryError
 from onnx_opt.runtime.cuda.codegen.moments import OWNED_COLUMNS
+from onnx_opt.runtime.cuda.codegen.normalizing import Normalization
 from onnx_opt.runtime.cuda.codegen.pipeline import Pipelining
 from onnx_opt.runtime.cuda.codegen.products import Operands, Tiling
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import HALVES, Expr, Load
 from onnx_opt.runtime.cuda.ir.launches import Kernel
 from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div, dense_strides, divides, fixed
+from onnx_opt.runtime.cuda.schedule.pipelinings import normalizing
 from onnx_opt.runtime.cuda.schedule.products import Site
 from onnx_opt.runtime.cuda.schedule.statistics import Statistics
 from onnx_opt.runtime.cuda.schedule.tilings import tilings, widest
 
 _MOST_REPEATED_WINDOWS = 4
 """Each tile of columns computes them again."""
+_NORMALIZING_PLANS = 3
 
 Plan = Tiling | Pipelining
 
@@ -74,6 +78,20 @@ def offers(
         if kernels := _kernels(site, operands, plan, statistics):
             takes_operand = operands is not plain
             found[f"{'fused' if takes_operand else 'summing'} {plan}"] = Offer(kernels, takes_operand)
+    return found
+
+
+def normalizing_offers(site: Site, normalization: Normalization, point: Point) -> dict[str, Offer]:
+    options = site.options
+    operands = site.product.operands
+    found = {}
+    for plan in normalizing(operands, site.expr, options.target, point)[:_NORMALIZING_PLANS]:
+        arguments = (operands, site.view.buffer, site.expr, site.out, plan, options.target)
+        with contextlib.suppress(NeedsMemoryError):
+            kernel = options.memo.kernel(
+                pipeline.kernel, *arguments, fast_math=options.fast_math, normalization=normalization
+            )
+            found[f"normalizing {plan}"] = Offer((kernel,), takes_operand=False)
     return found
 
 

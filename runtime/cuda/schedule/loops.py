@@ -69,6 +69,7 @@ def _choice(options: Options, expr: Expr, out: Load, sequel: tuple[Expr, Load] |
         candidates=candidates,
         reads=buffers_read(expr, sequel[0]) - {out.buffer} if sequel else buffers_read(expr),
         write=None if sequel else Write(expr, out),
+        by_rows=((expr, out), *filter(None, [sequel])) if rows and rows.inner else (),
         bundle=() if expr.heavy else (Write(expr, out),),
         writes={out.buffer, sequel[1].buffer} if sequel else {out.buffer},
     )

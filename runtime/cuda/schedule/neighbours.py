@@ -1,4 +1,4 @@
-"""Lets a product's kernel take over the kernel before it, and a normalization's statistics after it.
+"""Lets a product's kernel take over the kernel before it, and a normalization or its statistics after it.
 
 Each is first tuned apart. The winners are then timed in a row against the fused kernels, so a fusion never loses.
 """
@@ -10,12 +10,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
+from onnx_opt.rewriter.ir import dims
+from onnx_opt.runtime.cuda.codegen.normalizing import Normalization
 from onnx_opt.runtime.cuda.ir.expressions import Buffer, buffers_read
 from onnx_opt.runtime.cuda.ir.launches import Launch
 from onnx_opt.runtime.cuda.ir.sizes import Point
 from onnx_opt.runtime.cuda.schedule import fused_products
 from onnx_opt.runtime.cuda.schedule.choices import Candidate, Choice
 from onnx_opt.runtime.cuda.schedule.fused_products import Offer
+from onnx_opt.runtime.cuda.schedule.normalizing import normalizes_rows
 from onnx_opt.runtime.cuda.schedule.products import ProductChoice
 from onnx_opt.runtime.cuda.schedule.statistics import Statistics
 from onnx_opt.runtime.cuda.schedule.tuning import Pick, Question, Tuner
@@ -27,13 +30,22 @@ Answers = Mapping[Choice, tuple[Pick, list[Launch]]]
 @dataclass(frozen=True)
 class Neighbours:
     product: ProductChoice
-    before: Choice | None
+    before: Choice | None = None
     """It writes the first operand, which nothing else reads."""
-    statistics: Statistics | None
+    after: tuple[Choice, ...] = ()
+    """They compute the statistics, or the normalization."""
+    statistics: Statistics | None = None
+    normalization: Normalization | None = None
+
+    def offers(self, winner: str, point: Point) -> dict[str, Offer]:
+        site = self.product.site
+        if self.normalization:
+            return fused_products.normalizing_offers(site, self.normalization, point)
+        return fused_products.offers(site, self.before.write if self.before else None, self.statistics, winner, point)
 
     def taken_by(self, offer: Offer) -> tuple[Choice, ...]:
         before = (self.before,) if self.before and offer.takes_operand else ()
-        return (*before, *(self.statistics.choices if self.statistics else ()))
+        return (*before, *self.after)
 
 
 @dataclass(frozen=True)
@@ -56,13 +68,34 @@ def find(choices: Sequence[Choice], statistics: Sequence[Statistics], results: S
     }
     present = set(choices)
     of_results = {(each.x.buffer, each.x.offset): each for each in statistics if present.issuperset(each.choices)}
+    normalized = _normalizations(choices)
     found = []
     for choice in choices:
-        if isinstance(choice, ProductChoice) and (operand := fused_products.first_operand(choice.site)):
-            after = of_results.get((choice.site.out.buffer, choice.site.out.offset))
-            after = after if after and fused_products.can_sum(choice.site, after) else None
+        if not isinstance(choice, ProductChoice):
+            continue
+        out = choice.site.out
+        if sequel := normalized.get(choice):
+            normalization = Normalization(sequel.by_rows, readers[out.buffer] > 1 or out.buffer in results)
+            found.append(Neighbours(choice, after=(sequel,), normalization=normalization))
+        elif operand := fused_products.first_operand(choice.site):
+            sums = of_results.get((out.buffer, out.offset))
+            sums = sums if sums and fused_products.can_sum(choice.site, sums) else None
             is_read_again = operand.buffer in buffers_read(choice.site.expr, choice.site.product.operands.b)
-            found.append(Neighbours(choice, None if is_read_again else private.get(operand.buffer), after))
+            before = None if is_read_again else private.get(operand.buffer)
+            found.append(Neighbours(choice, before, sums.choices if sums else (), sums))
+    return found
+
+
+def _normalizations(choices: Sequence[Choice]) -> dict[Choice, Choice]:
+    """For each product, the first kernel that normalizes its rows and needs nothing which is written later."""
+    written = {buffer: time for time, choice in enumerate(choices) for buffer in choice.writes}
+    found: dict[Choice, Choice] = {}
+    for choice in choices:
+        times = [written[buffer] for buffer in choice.reads if buffer in written] if choice.by_rows else []
+        if times and isinstance(last := choices[max(times)], ProductChoice) and last.site.product.has_own_kernel:
+            out = last.site.out
+            if dims.is_static((*out.shape, *out.strides)) and normalizes_rows(choice.by_rows, out):
+                found.setdefault(last, choice)
     return found
 
 
@@ -70,9 +103,7 @@ def fuse(tuner: Tuner, found: Sequence[Neighbours], answers: Answers, point: Poi
     """The fusions that win."""
     asked = []
     for neighbours in found:
-        write = neighbours.before.write if neighbours.before else None
-        winner = answers[neighbours.product][0].label
-        if offers := fused_products.offers(neighbours.product.site, write, neighbours.statistics, winner, point):
+        if offers := neighbours.offers(answers[neighbours.product][0].label, point):
             asked.append((neighbours, offers))
     picks = tuner.answer([_question(*each, answers, point) for each in asked], explore=True)
     fused = []
@@ -86,7 +117,7 @@ def _question(neighbours: Neighbours, offers: Mapping[str, Offer], answers: Answ
     """Every candidate does the work of all the neighbours that any offer takes."""
     is_operand_taken = any(offer.takes_operand for offer in offers.values())
     before = [neighbours.before] if neighbours.before and is_operand_taken else []
-    members = [*before, neighbours.product, *(neighbours.statistics.choices if neighbours.statistics else ())]
+    members = [*before, neighbours.product, *neighbours.after]
 
     def launches(offer: Offer | None) -> list[Launch]:
         if offer is None:
@@ -97,8 +128,9 @@ def _question(neighbours: Neighbours, offers: Mapping[str, Offer], answers: Answ
     candidates: dict[str, Candidate] = {
         label: functools.partial(launches, offer) for label, offer in {**offers, _APART: None}.items()
     }
+    keeps_input = bool(neighbours.normalization and neighbours.normalization.keeps_input)
     choice = Choice(
-        problem=repr([(member.problem, answers[member][0]) for member in members]),
+        problem=repr([keeps_input, *((member.problem, answers[member][0]) for member in members)]),
         work=neighbours.product.work,
         candidates=lambda _: candidates,
         reads=set(),

@@ -11,7 +11,7 @@ from onnx_opt.runtime.cuda.codegen.pipeline import LONGEST_BOX_SIDE, Pipelining,
 from onnx_opt.runtime.cuda.codegen.products import COLUMN_GROUP, Operands
 from onnx_opt.runtime.cuda.ir.expressions import Expr
 from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div, degrees, fixed, round_up
-from onnx_opt.runtime.cuda.ir.target import Target
+from onnx_opt.runtime.cuda.ir.target import MOST_CLUSTER_BLOCKS, Target
 
 LEAST_MULTIPLICATIONS = 2**28
 _CANDIDATES = 4
@@ -23,8 +23,11 @@ _LONG_CLOCKS = 25_000
 _WIDTHS = (32, 64, 96, 128, 160, 192, 256)
 _CONSUMERS = ((1, 2), (2, 1), (2, 2))
 """In a team, and how many teams."""
+_USUAL_CLUSTER = 4
+"""Cards differ in how many larger ones they hold at once, so only one of those is timed."""
 _LEAST_STAGES = 3
 _LEAST_SPARE_REGISTERS = 40
+_SPARE_REGISTERS_TO_NORMALIZE = 64
 _SPARE_REGISTERS_BY_THREADS = 104
 """A producer whose threads copy takes some of them."""
 # Fitted to an H100. These are bytes in a clock: of shared memory, and of copies of rows, of pixels and by threads.
@@ -53,9 +56,27 @@ def pipelinings(operands: Operands, epilogue: Expr, target: Target, point: Point
     return [*kinds.values()][: _CANDIDATES_FOR_A_RANGE if degrees(operands.rows) else _CANDIDATES * breadth]
 
 
+def normalizing(operands: Operands, epilogue: Expr, target: Target, point: Point) -> list[Pipelining]:
+    """Those whose clusters have whole rows, the best first."""
+    columns = fixed(operands.b.shape[1])
+    if not pipeline.applies(operands, target) or point(operands.rows * operands.b.size) < LEAST_MULTIPLICATIONS:
+        return []
+    clocks = {}
+    for bands, width, consumers in itertools.product((1, 2), _WIDTHS, _CONSUMERS):
+        plan = Pipelining(bands, width, *consumers, abreast=ceil_div(columns, width))
+        fits = plan.abreast <= MOST_CLUSTER_BLOCKS and plan.spare_registers >= _SPARE_REGISTERS_TO_NORMALIZE
+        if fits and columns % width == 0 and pipeline.is_boxed(operands, plan):
+            ring = Ring.of(operands, plan)
+            if ring.stages(target) >= _LEAST_STAGES:
+                clocks[plan] = _clocks(operands, epilogue, plan, ring, target, point)
+    ranked = sorted(clocks, key=clocks.__getitem__)
+    large = [plan for plan in ranked if plan.abreast > _USUAL_CLUSTER]
+    return [plan for plan in ranked if plan not in large[1:]]
+
+
 def _turns(operands: Operands, plan: Pipelining, ring: Ring, target: Target, point: Point) -> int:
     """The tiles that a block takes."""
-    tiles = math.prod(map(point, ring.grid)) * ceil_div(fixed(operands.b.shape[1]), plan.columns)
+    tiles = math.prod(map(point, ring.grid)) * pipeline.column_tiles(operands, plan)
     return ceil_div(tiles, pipeline.resident_blocks(operands, plan, target))
 
 
@@ -101,5 +122,5 @@ def _clocks(operands: Operands, epilogue: Expr, plan: Pipelining, ring: Ring, ta
     loop = ring.depth * (max(limits) + copying / 16)
     # A second warp on each scheduler hides some of the first one's waits.
     finishing = (_EPILOGUE_CLOCKS + _OPERATION_CLOCKS * epilogue.cost) * plan.sums * (1 if plan.team == 1 else 1.3)
-    start = (ring.a_bytes + ring.b_bytes) / _ROW_BYTES + _CLUSTER_CLOCKS * (plan.cluster - 1)
+    start = (ring.a_bytes + ring.b_bytes) / _ROW_BYTES + _CLUSTER_CLOCKS * (plan.blocks > 1)
     return start + max(turns * loop + finishing, ceil_div(turns, plan.teams) * (loop + finishing))

@@ -3,8 +3,10 @@
 // One warpgroup, the producer, fills a ring of stages in shared memory. The others, the consumers, multiply them. A
 // TEAM of those shares each tile. Two TEAMS take turns, so that one's epilogue runs while the other has the tensor cores.
 // The blocks of a CLUSTER have the same columns, and each copies its share of the second operand for all of them.
+// Or the blocks of a cluster lie ABREAST and have the same rows, so that the epilogue can normalize those.
 #pragma once
 #include "moments.cuh"
+#include "rows.cuh"
 #include "tiles.cuh"
 
 #ifdef HAS_WARPGROUPS
@@ -56,7 +58,7 @@ struct Pipeline {
 
   // `produce(tile)` calls `fill`, and `finish(tile, sums)` writes the results, for which `prefetch(tile)` prepares.
   // Each tile takes `depth` stages.
-  template <int STEPS, class Produce, class Multiply, class Prefetch, class Finish>
+  template <int STEPS, bool ABREAST, class Produce, class Multiply, class Prefetch, class Finish>
   DEVICE void run(u8* shared, idx tiles, int depth, Produce produce, Multiply warpgroup_mma, Prefetch prefetch, Finish finish) {
     base = shared_address(shared);
     if (threadIdx.x == 0) {
@@ -65,7 +67,7 @@ struct Pipeline {
       publish_barriers();
     }
     release_next_kernel();
-    CLUSTER > 1 ? sync_cluster() : __syncthreads();
+    CLUSTER > 1 || ABREAST ? sync_cluster() : __syncthreads();
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);  // tells the compiler that a warp agrees on it
     if (group != 0 || !EARLY) await_previous_kernel();
     if (group == 0) {

@@ -70,6 +70,10 @@ DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+DEVICE float fast_sqrt(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -241,6 +245,12 @@ DEVICE void arrive_in_block(u32 barrier, u32 rank) {
 }
 DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+// The eight bytes count at that block's barrier once they have landed.
+DEVICE void send_to_block(float first, float second, u32 address, u32 barrier, u32 rank) {
+  asm volatile("{ .reg .u32 remote, counted; mapa.shared::cluster.u32 remote, %2, %4; mapa.shared::cluster.u32 counted, %3, %4;"
+               "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [remote], {%0, %1}, [counted]; }"
+               ::"f"(first), "f"(second), "r"(address), "r"(barrier), "r"(rank) : "memory");
 }
 // This arrives too.
 DEVICE void expect_bytes(u32 barrier, u32 bytes) {

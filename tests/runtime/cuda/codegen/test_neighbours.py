@@ -1,4 +1,4 @@
-"""A product's kernel takes over the windows before it, and the statistics after it."""
+"""A product's kernel takes over the windows before it, and a normalization or its statistics after it."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from onnx_opt.runtime.cuda.schedule.tuning import Tuner
 from tests.judge import run_onnxruntime
 from tests.runtime.cuda.codegen.test_kernels import assert_close, each_candidate
 from tests.runtime.cuda.graphs import build
-from tests.runtime.cuda.plans import launch_names, launches_of
+from tests.runtime.cuda.plans import assert_compiles, launch_names, launches_of
 
 
 def separable(batch, channels, size, filters, window="3,3", attributes="pads=[1,1,1,1]"):
@@ -129,3 +129,71 @@ def test_the_sums_lose_no_more_than_the_storage(mean, deviation, gpu, monkeypatc
     session = Session(model, device=gpu, precision="fp16")
     assert_close(session.run(None, feed), expected, "fp16")
     assert launch_names(session).count("reduce") == 1
+
+
+def by_rows(columns, sequel, rows="3,70"):
+    return (
+        f"float[{rows},72] x, float[{rows},{columns}] r | float[72,{columns}] w, float[{columns}] s,"
+        f"float[{columns}] b, float[{columns},8] v, float step = {{0.03}}, int8 zero = {{0}} |"
+        f"t = MatMul(x, w) u = Add(t, r) {sequel}"
+    )
+
+
+LAYER_NORM = "y = LayerNormalization(u, s, b)"
+BY_ROWS = [
+    (by_rows(96, LAYER_NORM), Pipelining(1, 96, abreast=1)),
+    (by_rows(128, LAYER_NORM), Pipelining(2, 64, abreast=2)),
+    (by_rows(192, LAYER_NORM), Pipelining(1, 32, team=2, abreast=6)),
+    (by_rows(192, "y = RMSNormalization(u, s)", "400"), Pipelining(1, 64, team=2, teams=1, abreast=3)),
+    (by_rows(128, "y = Softmax(u)"), Pipelining(1, 32, abreast=4)),
+    (by_rows(128, f"{LAYER_NORM} m = MatMul(y, v) n = MatMul(u, v) z = Add(m, n)"), Pipelining(1, 64, abreast=2)),
+]
+
+
+def normalizing_launches(text, plan, device, monkeypatch):
+    monkeypatch.setattr(fused_products, "normalizing", lambda *_: [plan])
+    launches = launches_when_fused(text, device, monkeypatch)
+    return [launch for launch in launches if "RowTotals" in getattr(launch, "source", "")], launches
+
+
+@pytest.mark.parametrize(("text", "plan"), BY_ROWS, ids=repr)
+def test_a_product_normalizes_its_rows(text, plan, hopper, monkeypatch):
+    (fused,), launches = normalizing_launches(text, plan, hopper, monkeypatch)
+    assert "normalize" not in [launch.name for launch in launches]
+    assert len(fused.writes) == 1 + ("MatMul(u" in text)
+
+
+@pytest.mark.parametrize(
+    "sequel",
+    [
+        "p = Transpose<perm=[0,2,1]>(u) y = Softmax(p)",
+        "y = Softmax<axis=1>(u)",
+        "p = Transpose<perm=[1,0,2]>(u) m = ReduceMean(p, last) y = Sub(u, m)",
+        "m = ReduceMean(u, last) p = Transpose<perm=[1,0,2]>(m) y = Sub(u, p)",
+    ],
+)
+def test_other_reductions_stay_apart(sequel, hopper, monkeypatch):
+    text = by_rows(128, sequel, "40,40").replace("float step", "int64[1] last = {-1}, float step")
+    assert normalizing_launches(text, Pipelining(1, 64, abreast=2), hopper, monkeypatch)[0] == []
+
+
+def test_a_product_quantizes_the_rows_that_it_normalizes(hopper, monkeypatch):
+    monkeypatch.setattr(fused_products, "normalizing", lambda *_: [Pipelining(1, 64, abreast=2)])
+    monkeypatch.setattr(Tuner, "_recorded", lambda *_: None)
+    monkeypatch.setattr(Tuner, "_all_launches", lambda *_: ())
+    model, feed = build(by_rows(128, f"{LAYER_NORM} q = QuantizeLinear(y, step, zero)"))
+    model.graph.output.insert(0, next(info for info in model.graph.value_info if info.name == "y"))
+    session = Session(model, device=hopper, precision="fp16")
+    (y, codes), expected = session.run(None, feed), run_onnxruntime(model, feed)
+    assert_close([y], expected[:1], "fp16")
+    assert np.abs(codes - np.clip(y / np.float32(0.03), -128, 127)).max() <= 0.5 + 1e-3
+    assert launch_names(session)[-1] == "pipeline"
+
+
+def test_the_usual_plans_normalize_a_large_product(planner, monkeypatch):
+    monkeypatch.setattr(Tuner, "_all_launches", lambda *_: ())
+    model, feed = build(by_rows(768, LAYER_NORM, "8192"))
+    session = Session(model, device="cuda", precision="fp16")
+    session.run(None, feed)
+    assert launch_names(session)[-1] == "pipeline"
+    assert_compiles(launches_of(session)[-1:], 90)

@@ -42,6 +42,7 @@ inline u32 to_tf32(u32 bits) { return (bits & 0x7f800000) == 0x7f800000 ? bits :
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_sqrt(float x) { return sqrtf(x); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_tanh(float x) { return tanhf(x); }
 inline void prefetch_line(const void* source) {}
@@ -239,6 +240,11 @@ inline void arrive_in_block(u32 barrier, u32 rank) { signal(barrier, rank, 1, 0)
 inline void arrive(u32 barrier) { arrive_in_block(barrier, blockIdx.y); }
 inline void arrive_after_copies(u32 barrier) { arrive(barrier); }
 inline void expect_bytes(u32 barrier, u32 bytes) { signal(barrier, blockIdx.y, 1, bytes); }
+inline void send_to_block(float first, float second, u32 address, u32 barrier, u32 rank) {
+  if (address % 8 || address + 8 > emulator::shared_bytes) abort();
+  const float pair[2] = {first, second};
+  memcpy(emulator::shared_of(rank) + address, pair, 8), signal(barrier, rank, 0, -8);
+}
 inline void await_barrier(u32 barrier, u32 parity) {
   while (barrier_at(barrier, blockIdx.y).lap == parity) emulator::pause();
 }
