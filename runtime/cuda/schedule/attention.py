@@ -11,13 +11,15 @@ from onnx_opt.runtime.cuda.codegen import attention, attention_pipeline
 from onnx_opt.runtime.cuda.codegen.attention import QUERIES_OF_A_WARP, Heads, Split
 from onnx_opt.runtime.cuda.codegen.attention_pipeline import Teams
 from onnx_opt.runtime.cuda.ir.expressions import Expr, Load, buffers_read, signature, snapshot
-from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div
+from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div, fixed
 from onnx_opt.runtime.cuda.ir.target import Target
 from onnx_opt.runtime.cuda.schedule.choices import Candidate, Choice, Options, Parts
 
 _FEW_WARPS = 4
 _MANY_WARPS = 8
 _MANY_KEYS = 1024
+_LEAST_TILES = 1
+"""Of 64 queries, for each multiprocessor. With fewer, the keys had better be shared out."""
 _TEAMS = (
     Teams(2, 2, 64),
     Teams(4, 1, 64),
@@ -70,6 +72,9 @@ def smallest_split(heads: Heads, target: Target) -> Split | None:
 def _teams(heads: Heads, target: Target) -> list[Teams]:
     """The likely best first."""
     if not attention_pipeline.applies(heads, target):
+        return []
+    batch, count, queries, _ = map(fixed, heads.q.shape)
+    if batch * count * ceil_div(queries, QUERIES_OF_A_WARP * _FEW_WARPS) < _LEAST_TILES * target.multiprocessors:
         return []
     return [plan for plan in _TEAMS if plan.fits(heads, target)]
 

@@ -29,7 +29,7 @@ def within_budget(questions: Sequence[Question]) -> list[Question]:
         firsts.update(own[:1])
         promises |= {candidate: weight * _CHANCE**rank for rank, candidate in enumerate(own) if len(own) > 1}
     ranked = sorted(promises, key=lambda each: (each in firsts, promises[each]), reverse=True)
-    spent = itertools.accumulate(2 if "Pipelining" in label else 1 for _, label in ranked)
+    spent = itertools.accumulate(2 if "Pipelining" in label or "Teams" in label else 1 for _, label in ranked)
     dropped = {each for each, total in zip(ranked, spent, strict=True) if total > MOST_CANDIDATES} - firsts
 
     def trimmed(question: Question) -> Question:
