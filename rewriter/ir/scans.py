@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -22,8 +23,13 @@ def of_parts(function: Callable[[Array], T], values: Array) -> list[T]:
     count = min(values.size // _LEAST_PART, _MOST_THREADS, os.cpu_count() or 1, *values.shape[:1])
     if count < 2:
         return [function(values)]
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(function, np.array_split(values, count)))
+    return list(_pool(os.getpid()).map(function, np.array_split(values, count)))
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Starting threads takes longer than most scans. A forked process has none of its parent's."""
+    return ThreadPoolExecutor(_MOST_THREADS)
 
 
 def finite_span(values: Array) -> tuple[float, float]:

@@ -26,7 +26,8 @@ PATCH_ROWS = PATCH_SIDE * PATCH_SIDE
 LONGEST_BOX_SIDE = 256
 _GROUP_THREADS = 128
 _GROUP_WARPS = 4
-_GROUP_MULTIPROCESSORS = 16
+_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
+"""How many of each size an H100 holds at once. A cluster lies within one group of multiprocessors."""
 _MOST_STAGES = 8
 _BARRIER_BYTES = 256
 _STAGE_ALIGNMENT = 1024
@@ -171,9 +172,7 @@ def can_box(view: Load) -> bool:
 
 def resident_blocks(operands: Operands, plan: Pipelining, target: Target) -> int:
     """Or clusters."""
-    most = max(target.multiprocessors // plan.blocks, 1)
-    if plan.blocks > 2:  # a cluster lies within one group of multiprocessors
-        return max(target.multiprocessors // _GROUP_MULTIPROCESSORS * (_GROUP_MULTIPROCESSORS // plan.blocks), 1)
+    most = max(target.multiprocessors * _CLUSTERS[plan.blocks] // _CLUSTERS[1], 1)
     return most - most % column_tiles(operands, plan) if plan.keeps_columns else most
 
 

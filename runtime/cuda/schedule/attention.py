@@ -20,17 +20,8 @@ _MANY_WARPS = 8
 _MANY_KEYS = 1024
 _LEAST_TILES = 1
 """Of 64 queries, for each multiprocessor. With fewer, the keys had better be shared out."""
-_TEAMS = (
-    Teams(2, 2, 64),
-    Teams(4, 1, 64),
-    Teams(3, 1, 128),
-    Teams(2, 1, 128),
-    Teams(3, 1, 64),
-    Teams(2, 1, 64),
-    Teams(1, 4, 64),
-    Teams(1, 3, 64),
-    Teams(1, 2, 128),
-)
+_TEAMS = (Teams(1, 4, 64), Teams(4, 1, 64), Teams(1, 3, 64), Teams(2, 1, 128), Teams(2, 1, 64))
+_TEAMS_TO_TIME = 3
 
 
 def choice(options: Options, heads: Heads, view: Load, expr: Expr, out: Load) -> Choice:
@@ -76,7 +67,7 @@ def _teams(heads: Heads, target: Target) -> list[Teams]:
     batch, count, queries, _ = map(fixed, heads.q.shape)
     if batch * count * ceil_div(queries, QUERIES_OF_A_WARP * _FEW_WARPS) < _LEAST_TILES * target.multiprocessors:
         return []
-    return [plan for plan in _TEAMS if plan.fits(heads, target)]
+    return [plan for plan in _TEAMS if plan.fits(heads, target)][:_TEAMS_TO_TIME]
 
 
 def _splits(heads: Heads, target: Target, point: Point) -> list[Split]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from onnx_opt.runtime.cuda.schedule.tuning import Question
 
-MOST_CANDIDATES = 300
+MOST_CANDIDATES = 180
 """A pipeline counts twice, since it takes twice as long to compile."""
 _LAUNCH_WORK = 3e9
 """The operations that the shortest kernel's time is worth."""

@@ -25,7 +25,7 @@ from onnx_opt.runtime.cuda.schedule.tilings import tilings, widest
 
 _MOST_REPEATED_WINDOWS = 4
 """Each tile of columns computes them again."""
-_NORMALIZING_PLANS = 3
+_NORMALIZING_PLANS = 2
 
 Plan = Tiling | Pipelining
 

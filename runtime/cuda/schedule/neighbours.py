@@ -11,10 +11,11 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from onnx_opt.rewriter.ir import dims
+from onnx_opt.runtime.cuda.codegen.loops import unrolled_windows
 from onnx_opt.runtime.cuda.codegen.normalizing import Normalization
 from onnx_opt.runtime.cuda.ir.expressions import Buffer, buffers_read
 from onnx_opt.runtime.cuda.ir.launches import Launch
-from onnx_opt.runtime.cuda.ir.sizes import Point
+from onnx_opt.runtime.cuda.ir.sizes import Point, typical
 from onnx_opt.runtime.cuda.schedule import fused_products
 from onnx_opt.runtime.cuda.schedule.choices import Candidate, Choice
 from onnx_opt.runtime.cuda.schedule.fused_products import Offer
@@ -24,10 +25,12 @@ from onnx_opt.runtime.cuda.schedule.statistics import Statistics
 from onnx_opt.runtime.cuda.schedule.tuning import Pick, Question, Tuner
 
 _APART = "apart"
+_MOST_KINDS = 12
+_LAUNCH_ELEMENTS = 1 << 20
 Answers = Mapping[Choice, tuple[Pick, list[Launch]]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Neighbours:
     product: ProductChoice
     before: Choice | None = None
@@ -36,6 +39,10 @@ class Neighbours:
     """They compute the statistics, or the normalization."""
     statistics: Statistics | None = None
     normalization: Normalization | None = None
+
+    @property
+    def takes_windows(self) -> bool:
+        return bool(self.before and self.before.write and unrolled_windows(self.before.write.expr))
 
     def offers(self, winner: str, point: Point) -> dict[str, Offer]:
         site = self.product.site
@@ -102,7 +109,7 @@ def _normalizations(choices: Sequence[Choice]) -> dict[Choice, Choice]:
 def fuse(tuner: Tuner, found: Sequence[Neighbours], answers: Answers, point: Point) -> list[Fused]:
     """The fusions that win."""
     asked = []
-    for neighbours in found:
+    for neighbours in _most_promising(found):
         if offers := neighbours.offers(answers[neighbours.product][0].label, point):
             asked.append((neighbours, offers))
     picks = tuner.answer([_question(*each, answers, point) for each in asked], explore=True)
@@ -111,6 +118,16 @@ def fuse(tuner: Tuner, found: Sequence[Neighbours], answers: Answers, point: Poi
         if offer := offers.get(pick.label):
             fused.append(Fused(neighbours.product, neighbours.taken_by(offer), launches[-len(offer.kernels) :]))
     return fused
+
+
+def _most_promising(found: Sequence[Neighbours]) -> list[Neighbours]:
+    """Each kind takes kernels to compile. What a fusion spares is a launch, and a trip of about the product's results."""
+    kinds = {each: (each.product.problem, len(each.after)) for each in found if each.after or each.takes_windows}
+    gains: Counter[tuple[str, int]] = Counter()
+    for each, kind in kinds.items():
+        gains[kind] += typical(each.product.site.out.size) + _LAUNCH_ELEMENTS
+    kept = dict(gains.most_common(_MOST_KINDS))
+    return [each for each, kind in kinds.items() if kind in kept]
 
 
 def _question(neighbours: Neighbours, offers: Mapping[str, Offer], answers: Answers, point: Point) -> Question:

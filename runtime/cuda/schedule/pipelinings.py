@@ -23,8 +23,6 @@ _LONG_CLOCKS = 25_000
 _WIDTHS = (32, 64, 96, 128, 160, 192, 256)
 _CONSUMERS = ((1, 2), (2, 1), (2, 2))
 """In a team, and how many teams."""
-_USUAL_CLUSTER = 4
-"""Cards differ in how many larger ones they hold at once, so only one of those is timed."""
 _LEAST_STAGES = 3
 _LEAST_SPARE_REGISTERS = 40
 _SPARE_REGISTERS_TO_NORMALIZE = 64
@@ -69,9 +67,7 @@ def normalizing(operands: Operands, epilogue: Expr, target: Target, point: Point
             ring = Ring.of(operands, plan)
             if ring.stages(target) >= _LEAST_STAGES:
                 clocks[plan] = _clocks(operands, epilogue, plan, ring, target, point)
-    ranked = sorted(clocks, key=clocks.__getitem__)
-    large = [plan for plan in ranked if plan.abreast > _USUAL_CLUSTER]
-    return [plan for plan in ranked if plan not in large[1:]]
+    return sorted(clocks, key=clocks.__getitem__)
 
 
 def _turns(operands: Operands, plan: Pipelining, ring: Ring, target: Target, point: Point) -> int:

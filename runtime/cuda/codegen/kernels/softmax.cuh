@@ -100,20 +100,24 @@ struct Softmax {
   }
   DEVICE void rescale() { LANES(SUMS) sums[lane] *= fade[lane / 2 % 2]; }
 
+  template <class Apply>
+  static DEVICE void for_each_pair(float (&scores)[KEYS / 2], Extent extent, idx first_query, idx key, Apply apply) {
+    UNROLL for (int at = 0; at < KEYS / 2; at += 2)
+      apply(op::minimum<idx>(first_query + threadIdx.x % 32 / 4 + at / 2 % 2 * 8, extent.queries - 1),
+            key / 2 + at / 4 * 4 + threadIdx.x % 4, scores + at);
+  }
+
   // Turns a warp's products into weights, and returns whether `rescale` is due. A peak is raised only once some weight
   // would exceed e^SLACK, so most turns rescale nothing.
   template <class Score>
   DEVICE bool weigh(float (&scores)[KEYS / 2], Extent extent, idx plain, idx first_query, idx key, Score score) {
     const bool is_plain = SCALED || (PADDED && key + KEYS <= plain);
     const bool is_whole = key + KEYS <= extent.keys && (!CAUSAL || key + KEYS - 1 <= first_query + extent.past);
-    const auto for_each_pair = [&](auto apply) {
-      UNROLL for (int at = 0; at < KEYS / 2; at += 2)
-        apply(op::minimum<idx>(first_query + threadIdx.x % 32 / 4 + at / 2 % 2 * 8, extent.queries - 1),
-              key / 2 + at / 4 * 4 + threadIdx.x % 4, scores + at);
-    };
-    if (!is_plain && is_whole) for_each_pair([&](idx query, idx pair, float* two) { score(query, pair, true, two); });
-    if (!is_plain && !is_whole) for_each_pair([&](idx query, idx pair, float* two) { score(query, pair, false, two); });
-    if (!is_whole) for_each_pair([&](idx query, idx pair, float* two) {
+    if (!is_plain && is_whole)
+      for_each_pair(scores, extent, first_query, key, [&](idx query, idx pair, float* two) { score(query, pair, true, two); });
+    if (!is_plain && !is_whole)
+      for_each_pair(scores, extent, first_query, key, [&](idx query, idx pair, float* two) { score(query, pair, false, two); });
+    if (!is_whole) for_each_pair(scores, extent, first_query, key, [&](idx query, idx pair, float* two) {
       LANES(2) if (2 * pair + lane >= extent.keys || (CAUSAL && 2 * pair + lane > query + extent.past)) two[lane] = -INFINITE;
     });
 

@@ -20,10 +20,10 @@ GRAPHS = PRODUCTS | {
     "| r = RotaryEmbedding(q, c, s) y = Attention<is_causal=1>(r, k, k)",
     "two-panels": "float[3,1,70,72] q, float[3,1,300,72] k, float[3,1,300,104] v | | y = Attention(q, k, v)",
 }
-PLANS = [Teams(2, 2, 64), Teams(3, 1, 128), Teams(2, 1, 128)]
+PLANS = [Teams(1, 4, 64), Teams(4, 1, 64), Teams(2, 1, 128), Teams(1, 3, 64)]
 CASES = [(name, plan) for name in ("grouped", "causal", "causal-rotary") for plan in PLANS]
 CASES += [(name, PLANS[0]) for name in ("attention", "attention-bias", "attention-cache", "attention-odd-heads")]
-CASES += [("two-panels", Teams(2, 1, 128)), ("two-panels", Teams(3, 1, 64)), ("attention-rotary", Teams(3, 1, 64))]
+CASES += [("two-panels", Teams(2, 1, 128)), ("two-panels", Teams(2, 1, 64)), ("attention-rotary", Teams(2, 1, 64))]
 
 
 def run_with(plan, model, feed, device, monkeypatch, precision="fp16"):
@@ -49,7 +49,7 @@ def test_it_takes_bfloat16(hopper, monkeypatch):
 
 
 @pytest.mark.parametrize("masked", [-np.inf, np.finfo(np.float32).min, -2.0])
-@pytest.mark.parametrize(("causal", "plan"), [(0, PLANS[0]), (1, PLANS[0]), (0, PLANS[1])], ids=repr)
+@pytest.mark.parametrize(("causal", "plan"), [(0, PLANS[0]), (1, PLANS[1]), (0, PLANS[2])], ids=repr)
 def test_a_padding_mask_counts_from_its_first_masked_key(masked, causal, plan, hopper, monkeypatch):
     model, feed = build(f"float[7,1,201,16] q, float[7,1,1,201] m | | y = Attention<is_causal={causal}>(q, q, q, m)")
     keys = np.arange(201)
