@@ -121,7 +121,7 @@ def fuse(tuner: Tuner, found: Sequence[Neighbours], answers: Answers, point: Poi
 
 
 def _most_promising(found: Sequence[Neighbours]) -> list[Neighbours]:
-    """Each kind takes kernels to compile. What a fusion spares is a launch, and a trip of about the product's results."""
+    """Each kind takes kernels to compile. A fusion spares a launch, and a trip of about the product's results."""
     kinds = {each: (each.product.problem, len(each.after)) for each in found if each.after or each.takes_windows}
     gains: Counter[tuple[str, int]] = Counter()
     for each, kind in kinds.items():

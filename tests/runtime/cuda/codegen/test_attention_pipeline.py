@@ -63,3 +63,21 @@ def test_scores_that_keep_growing_rescale_the_sums(hopper, monkeypatch):
     feed["q"] = np.float32(np.float16(np.abs(feed["q"])))
     feed["k"] = np.float32(np.float16(feed["k"] + np.linspace(-20, 20, 330)[:, None]))
     assert_close(run_with(PLANS[0], model, feed, hopper, monkeypatch), run_onnxruntime(model, feed), "fp16")
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("gpu", ["emulated"], indirect=True)
+def test_random_sizes_masks_and_caches_are_right(seed, hopper, monkeypatch):
+    rng = np.random.default_rng(seed)
+    batch, heads, queries, past = rng.integers([1, 1, 2, 1], [4, 4, 280, 200])
+    new = queries if rng.integers(2) else rng.integers(1, 200)
+    head = rng.choice([8, 24, 64])
+    mask = rng.choice(["", "m"])
+    causal = rng.integers(2)
+    model, feed = build(
+        f"float[{batch},{heads},{queries},{head}] q, float[{batch},1,{new},{head}] k, float[{batch},1,{past},{head}] p,"
+        f"bool[{batch},1,1,{past + new}] m | | y, nk, nv = Attention<is_causal={causal}>(q, k, k, {mask}, p, p)"
+    )
+    feed["m"] = np.arange(past + new) < rng.integers(1, past + new + 1, (batch, 1, 1, 1))
+    results = run_with(PLANS[seed % len(PLANS)], model, feed, hopper, monkeypatch)
+    assert_close(results, Session(model).run(None, feed), "fp16")

@@ -63,3 +63,28 @@ def test_the_kernels_of_detectors_compile(planner):
     assert names >= {"sort", "merge", "suppress", "tally", "compact", "roi_align", "scatter", "offsets", "join"}
     assert any("copy ==" in source for source in planner.kernels)
     assert_compiles(planner.kernels.values(), 90)
+
+
+@pytest.mark.parametrize(("head", "causal"), [(64, 0), (128, 1)])
+def test_the_attention_pipeline_compiles(head, causal, planner):
+    model, feed = build(
+        f"float16[2,32,512,{head}] q, float16[2,1,1,512] m | | y = Attention<is_causal={causal}>(q, q, q, m)"
+    )
+    Session(model, device="cuda").bind(feed)
+    assert_compiles([kernel for kernel in planner.kernels.values() if kernel.name == "attention_pipeline"], 90)
+
+
+def test_a_product_that_normalizes_its_rows_compiles(planner):
+    model, feed = build(
+        "float[4096,256] x | float[256,768] w, float[768] s | t = MatMul(x, w) y = LayerNormalization(t, s)"
+    )
+    Session(model, device="cuda", precision="fp16").bind(feed)
+    assert_compiles([kernel for kernel in planner.kernels.values() if "RowTotals" in kernel.source], 90)
+
+
+def test_weights_that_are_unpacked_first_can_take_the_pipeline(planner):
+    model, feed = build(
+        "float[4096,512] x | int8[512,512] q, float[512] s | w = DequantizeLinear(q, s) y = MatMul(x, w)"
+    )
+    Session(model, device="cuda", precision="fp16").bind(feed)
+    assert_compiles([kernel for kernel in planner.kernels.values() if kernel.name == "pipeline"], 90)
