@@ -117,8 +117,8 @@ class Writer:
         self._grid = (*heads.q.shape[:2], dims.ceil_div(heads.q.shape[2], queries))
         self.works = dims.volume(self._grid)
 
-    def softmax(self, name: str, sizes: Sequence[int], last: bool) -> str:
-        """An instance of the kernel's template, of which these parameters are its own."""
+    def instance(self, name: str, sizes: Sequence[int], last: bool) -> str:
+        """Of a kernel's template. `sizes` and `last` are the parameters in which the two kernels differ."""
         heads = self._heads
         factor = _factor(heads.score)
         is_scaled = bool(factor) and _unmasked(heads.score) is heads.score
@@ -210,7 +210,7 @@ class _Writer(Writer):
         split = self._split
         functions = self.write_functions(number, results, epilogue, out)
         filled, reach = self.extent(self.place(number)[0])
-        instance = self.softmax("Attention", (split.warps, split.keys, split.split_k), split.persistent)
+        instance = self.instance("Attention", (split.warps, split.keys, split.split_k), split.persistent)
         rounds = ("round", "following") if split.persistent else ("0", "nullptr")
         arguments = (self.work(number, filled), reach, rounds[0], "shared", functions, rounds[1])
         self._code.line(f"{instance}.run({', '.join(arguments)});")

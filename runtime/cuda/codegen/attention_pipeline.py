@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from onnx_opt.rewriter.ir import dims
 from onnx_opt.runtime.cuda.codegen.attention import Heads, Writer, panels
 from onnx_opt.runtime.cuda.codegen.emitter import Emitter
-from onnx_opt.runtime.cuda.codegen.pipeline import can_box
 from onnx_opt.runtime.cuda.codegen.products import launch_bounds
-from onnx_opt.runtime.cuda.codegen.source import Index
+from onnx_opt.runtime.cuda.codegen.source import Index, can_box
 from onnx_opt.runtime.cuda.ir.expressions import Buffer, Expr, Load
 from onnx_opt.runtime.cuda.ir.launches import Kernel
 from onnx_opt.runtime.cuda.ir.sizes import fixed
@@ -64,7 +63,7 @@ def kernel(heads: Heads, results: Buffer, epilogue: Expr, out: Load, plan: Teams
     works = fixed(writer.works)
     stages = plan.stages(heads, target)
     is_computed = not isinstance(heads.q, Load)
-    instance = writer.softmax("AttentionPipeline", (plan.team, plan.teams, plan.keys, stages), is_computed)
+    instance = writer.instance("AttentionPipeline", (plan.team, plan.teams, plan.keys, stages), is_computed)
     extent = f"{{{heads.q.shape[2]}, {', '.join(writer.extent(Index()))}}}"
     code.line(f"DYNAMIC_SHARED(shared); auto pipeline = {instance}; pipeline.shared = shared;")
 

@@ -14,7 +14,7 @@ from onnx_opt.runtime.cuda.codegen.moments import Moments, Written
 from onnx_opt.runtime.cuda.codegen.normalizing import Normalization, OwnedRow
 from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES, COLUMN_GROUP, Halo, Operands
 from onnx_opt.runtime.cuda.codegen.scalars import storage_type
-from onnx_opt.runtime.cuda.codegen.source import Index, combine
+from onnx_opt.runtime.cuda.codegen.source import Index, can_box, combine
 from onnx_opt.runtime.cuda.ir.expressions import NIBBLES, Buffer, Expr, Gather, Load, Scalar, views_in
 from onnx_opt.runtime.cuda.ir.launches import Kernel, arithmetic_of
 from onnx_opt.runtime.cuda.ir.movement import coordinates, identity
@@ -161,13 +161,6 @@ def is_boxed(operands: Operands, plan: Pipelining) -> bool:
     view = operands.halo.image if plan.patches and operands.halo else operands.a
     is_matrix = operands.row_rank == 1 and len(view.shape) == 3
     return isinstance(view, Load) and can_box(view) and (is_matrix or bool(plan.patches))
-
-
-def can_box(view: Load) -> bool:
-    """The copy engine needs sizes that are known, and cannot repeat elements or run backwards."""
-    pairs = zip(view.shape, view.strides, strict=True)
-    is_static = dims.is_static((*view.shape, *view.strides, view.offset))
-    return is_static and all(fixed(stride) > 0 or size == 1 for size, stride in pairs)
 
 
 def resident_blocks(operands: Operands, plan: Pipelining, target: Target) -> int:

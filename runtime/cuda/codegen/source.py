@@ -77,6 +77,13 @@ def combine(indices: Sequence[Index], coefficients: Sequence[Dim], constant: Dim
     return Index(tuple(terms.items()), constant, lane)
 
 
+def can_box(view: Load) -> bool:
+    """The copy engine needs sizes that are known, and cannot repeat elements or run backwards."""
+    pairs = zip(view.shape, view.strides, strict=True)
+    is_static = dims.is_static((*view.shape, *view.strides, view.offset))
+    return is_static and all(fixed(stride) > 0 or size == 1 for size, stride in pairs)
+
+
 class Source:
     def __init__(self) -> None:
         self.width = 1
@@ -239,7 +246,8 @@ class Source:
         return self._parameter((start, written), ctype, start), skipped
 
     def tensor_map(self, view: Load, box: Sequence[int], row_bytes: int) -> str:
-        """An argument for copying boxes of a view whose sizes are known. `box` has all axes but the last."""
+        """An argument for copying boxes of a view. `box` has all axes but the last."""
+        assert can_box(view)
         itemsize = view.buffer.dtype.itemsize
         spare = [1] * (TENSOR_MAP_RANK - len(view.shape))
         sizes = (fixed(view.shape[-1]) * itemsize, *map(fixed, view.shape[-2::-1]), *spare)

@@ -18,8 +18,6 @@ from onnx_opt.runtime.cuda.schedule.choices import Candidate, Choice, Options, P
 _FEW_WARPS = 4
 _MANY_WARPS = 8
 _MANY_KEYS = 1024
-_LEAST_TILES = 1
-"""Of 64 queries, for each multiprocessor. With fewer, the keys had better be shared out."""
 _TEAMS = (Teams(1, 4, 64), Teams(4, 1, 64), Teams(1, 3, 64), Teams(2, 1, 128), Teams(2, 1, 64))
 _TEAMS_TO_TIME = 3
 
@@ -61,11 +59,11 @@ def smallest_split(heads: Heads, target: Target) -> Split | None:
 
 
 def _teams(heads: Heads, target: Target) -> list[Teams]:
-    """The likely best first."""
+    """The likely best first. Where the queries leave multiprocessors idle, the keys had better be shared out."""
     if not attention_pipeline.applies(heads, target):
         return []
     batch, count, queries, _ = map(fixed, heads.q.shape)
-    if batch * count * ceil_div(queries, QUERIES_OF_A_WARP * _FEW_WARPS) < _LEAST_TILES * target.multiprocessors:
+    if batch * count * ceil_div(queries, QUERIES_OF_A_WARP * _FEW_WARPS) < target.multiprocessors:
         return []
     return [plan for plan in _TEAMS if plan.fits(heads, target)][:_TEAMS_TO_TIME]
 

@@ -82,15 +82,11 @@ def offers(
 
 
 def normalizing_offers(site: Site, normalization: Normalization, point: Point) -> dict[str, Offer]:
-    options = site.options
     operands = site.product.operands
     found = {}
-    for plan in normalizing(operands, site.expr, options.target, point)[:_NORMALIZING_PLANS]:
-        arguments = (operands, site.view.buffer, site.expr, site.out, plan, options.target)
+    for plan in normalizing(operands, site.expr, site.options.target, point)[:_NORMALIZING_PLANS]:
         with contextlib.suppress(NeedsMemoryError):
-            kernel = options.memo.kernel(
-                pipeline.kernel, *arguments, fast_math=options.fast_math, normalization=normalization
-            )
+            kernel = site.kernel(operands, plan, normalization=normalization)
             found[f"normalizing {plan}"] = Offer((kernel,), takes_operand=False)
     return found
 
@@ -106,7 +102,7 @@ def _kernels(site: Site, operands: Operands, plan: Plan, statistics: Statistics 
         if not statistics:
             return (site.kernel(operands, plan),)
         moments = statistics.moments(_pieces(operands, plan, statistics) or 0)
-        return site.kernel(operands, plan, moments), statistics.kernel(site.options, moments)
+        return site.kernel(operands, plan, moments=moments), statistics.kernel(site.options, moments)
     except NeedsMemoryError:
         return ()
 

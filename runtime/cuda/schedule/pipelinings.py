@@ -41,7 +41,7 @@ _CLUSTER_CLOCKS = 1500
 
 def pipelinings(operands: Operands, epilogue: Expr, target: Target, point: Point) -> list[Pipelining]:
     """The few that are best for these sizes, the very best first."""
-    if not pipeline.applies(operands, target) or point(operands.rows * operands.b.size) < LEAST_MULTIPLICATIONS:
+    if not _is_worth_a_pipeline(operands, target, point):
         return []
     rings = _possible(operands, target)
     clocks = {plan: _clocks(operands, epilogue, plan, ring, target, point) for plan, ring in rings.items()}
@@ -57,7 +57,7 @@ def pipelinings(operands: Operands, epilogue: Expr, target: Target, point: Point
 def normalizing(operands: Operands, epilogue: Expr, target: Target, point: Point) -> list[Pipelining]:
     """Those whose clusters have whole rows, the best first."""
     columns = fixed(operands.b.shape[1])
-    if not pipeline.applies(operands, target) or point(operands.rows * operands.b.size) < LEAST_MULTIPLICATIONS:
+    if not _is_worth_a_pipeline(operands, target, point):
         return []
     clocks = {}
     for bands, width, consumers in itertools.product((1, 2), _WIDTHS, _CONSUMERS):
@@ -68,6 +68,10 @@ def normalizing(operands: Operands, epilogue: Expr, target: Target, point: Point
             if ring.stages(target) >= _LEAST_STAGES:
                 clocks[plan] = _clocks(operands, epilogue, plan, ring, target, point)
     return sorted(clocks, key=clocks.__getitem__)
+
+
+def _is_worth_a_pipeline(operands: Operands, target: Target, point: Point) -> bool:
+    return pipeline.applies(operands, target) and point(operands.rows * operands.b.size) >= LEAST_MULTIPLICATIONS
 
 
 def _turns(operands: Operands, plan: Pipelining, ring: Ring, target: Target, point: Point) -> int:

@@ -14,6 +14,7 @@ from onnx_opt.rewriter.ir.dims import Dim
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
 from onnx_opt.runtime.cuda.codegen import pipeline, products
 from onnx_opt.runtime.cuda.codegen.emitter import NeedsMemoryError
+from onnx_opt.runtime.cuda.codegen.normalizing import Normalization
 from onnx_opt.runtime.cuda.codegen.pipeline import Pipelining
 from onnx_opt.runtime.cuda.codegen.products import Operands, Tiling
 from onnx_opt.runtime.cuda.ir import movement
@@ -89,11 +90,12 @@ class Site:
         is_tall = point(operands.rows) >= _TALL
         return [*pipelined[:2], tiled[0], *pipelined[2:], *tiled[1 : 1 if is_long and is_tall else 2]]
 
-    def kernel(self, operands: Operands, plan: Tiling | Pipelining, moments: Load | None = None) -> Kernel:
+    def kernel(self, operands: Operands, plan: Tiling | Pipelining, **sequels: Load | Normalization) -> Kernel:
+        """`sequels` are the `moments` or the `normalization` that the kernel also writes."""
         options = self.options
         arguments = (operands, self.view.buffer, self.expr, self.out, plan, options.target)
         generate = pipeline.kernel if isinstance(plan, Pipelining) else products.kernel
-        return options.memo.kernel(generate, *arguments, fast_math=options.fast_math, moments=moments)
+        return options.memo.kernel(generate, *arguments, fast_math=options.fast_math, **sequels)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -144,9 +146,11 @@ class _Writer:
         if product.has_own_kernel:
             best = self._site.plans(point)
             own |= {repr(tiling): functools.partial(self._by_own_kernel, tiling) for tiling in best}
-            if product.operands.raw or product.operands.packed:
+            if product.operands.packed:
                 unpacked = replace(product, operands=replace(product.operands, packed=None))
-                for plan in replace(self._site, product=unpacked).plans(point)[: 1 if product.operands.raw else 2]:
+                best = replace(self._site, product=unpacked).plans(point)
+            if product.operands.raw or product.operands.packed:
+                for plan in best[: 1 if product.operands.raw else 2]:
                     own[f"staged {plan}"] = functools.partial(self._by_own_kernel, plan, staged=True)
         if product.library is None:
             return own
