@@ -112,7 +112,8 @@ def fuse(tuner: Tuner, found: Sequence[Neighbours], answers: Answers, point: Poi
     for neighbours in _most_promising(found):
         if offers := neighbours.offers(answers[neighbours.product][0].label, point):
             asked.append((neighbours, offers))
-    picks = tuner.answer([_question(*each, answers, point) for each in asked], explore=True)
+    settled = (launch for _, launches in answers.values() for launch in launches)
+    picks = tuner.answer([_question(*each, answers, point) for each in asked], explore=True, needed_later=settled)
     fused = []
     for (neighbours, offers), (pick, launches) in zip(asked, picks, strict=True):
         if offer := offers.get(pick.label):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,8 +56,13 @@ class Tuner:
         self._device = loader.device
         self._disk = DiskCache("tuning", self._device.identity)
 
-    def answer(self, questions: Sequence[Question], *, explore: bool) -> list[tuple[Pick, list[Launch]]]:
-        """The fastest candidate for each. Unless there is time to `explore`, the first that applies."""
+    def answer(
+        self, questions: Sequence[Question], *, explore: bool, needed_later: Iterable[Launch] = ()
+    ) -> list[tuple[Pick, list[Launch]]]:
+        """The fastest candidate for each. Unless there is time to `explore`, the first that applies.
+
+        What is `needed_later` is loaded by the cores that the candidates leave idle.
+        """
         keys = [question.key for question in questions]
         picks: dict[str, Pick | None] = {}
         trials: dict[str, dict[Pick, _Run]] = {}
@@ -69,6 +74,8 @@ class Tuner:
                     if picks[key] is None and len(found := dict(self._all_launches(question))) > 1:
                         trials[key] = {pick: _Run(self._loader, each, question) for pick, each in found.items()}
                         yield from (launch for run in trials[key].values() for launch in run.launches)
+            if trials:
+                yield from needed_later
 
         self._loader.load(on_trial())
         for key, pick in self._fastest(trials).items():

@@ -65,7 +65,7 @@ def each_candidate(monkeypatch):
         state["taken"].append(found[0].label)
         return found
 
-    monkeypatch.setattr(Tuner, "answer", lambda self, questions, explore: [pick(self, each) for each in questions])
+    monkeypatch.setattr(Tuner, "answer", lambda self, questions, **_: [pick(self, each) for each in questions])
     while state["turn"] < state["most"]:
         state["taken"] = []
         yield state["taken"]

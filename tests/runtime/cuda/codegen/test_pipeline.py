@@ -58,7 +58,7 @@ def take(monkeypatch, plan):
     def only(operands, epilogue, target, point):
         return [each for each in pipelinings._possible(operands, target) if each == plan]
 
-    def answer(tuner, questions, explore):
+    def answer(tuner, questions, **_):
         picks = (Pick(repr(plan)) if repr(plan) in each.candidates else None for each in questions)
         return list(map(tuner._picked, questions, picks))
 
