@@ -39,7 +39,8 @@ class Compiler:
         architecture = "90a" if capability == 90 and warpgroups else capability
         version = self._call(nvrtc.nvrtcVersion)
         smaller_header = [b"--minimal"] if version >= [12, 4] else []
-        self._options = [b"--std=c++17", *smaller_header, f"--gpu-architecture=sm_{architecture}".encode()]
+        target = f"--gpu-architecture=sm_{architecture}".encode()
+        self._options = [b"--std=c++17", b"--disable-warnings", *smaller_header, target]
         facts = repr((version, self._options, headers()))
         self.identity = hashlib.sha256(facts.encode()).hexdigest()
         self._cache = DiskCache("kernels", self.identity)
@@ -84,7 +85,7 @@ class Compiler:
         (program,) = self._call(nvrtc.nvrtcCreateProgram, source.encode(), b"kernel.cu", len(names), texts, names)
         try:
             if nvrtc.nvrtcCompileProgram(program, len(self._options), self._options)[0]:
-                log = self._read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+                log = self._read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0")
                 raise UnsupportedError(
                     f"NVRTC cannot compile a kernel for this GPU; upgrade it:\n{log.decode()[:2000]}"
                 )

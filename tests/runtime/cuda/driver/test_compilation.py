@@ -2,7 +2,7 @@
 
 import pytest
 
-from onnx_opt import Session
+from onnx_opt import OnnxOptError, Session
 from onnx_opt.runtime.cuda.driver.compiler import Compiler
 from tests.runtime.cuda.emulator import Planner
 from tests.runtime.cuda.graphs import OTHERS, PRODUCTS, build
@@ -88,3 +88,11 @@ def test_weights_that_are_unpacked_first_can_take_the_pipeline(planner):
     )
     Session(model, device="cuda", precision="fp16").bind(feed)
     assert_compiles([kernel for kernel in planner.kernels.values() if kernel.name == "pipeline"], 90)
+
+
+def test_a_failure_shows_its_error_and_no_warnings():
+    unused = "".join(f"int unused_{number};\n" for number in range(50))
+    with pytest.raises(OnnxOptError, match='"missing" is undefined') as raised:
+        Compiler(90)._compile(f"__global__ void first() {{ {unused} }}\n__global__ void second() {{ missing(); }}")
+    assert "unused" not in str(raised.value)
+    assert "\0" not in str(raised.value)
