@@ -47,6 +47,14 @@ def infer_node(node: Node) -> None:
     node.stale = False
 
 
+def infer_again(node: Node) -> None:
+    """After an edit that changes the shapes of the node's outputs."""
+    for tensor in node.outputs:
+        if isinstance(tensor, Variable):
+            tensor.learn(Info(tensor.dtype))
+    infer_node(node)
+
+
 def refine(tensor: Variable, info: Info) -> None:
     """Add `info` to what is known. Both describe the same value, so the more telling fact is kept."""
     known = tensor.info

@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
-from onnx_opt.rewriter import Tensor
+from onnx_opt.rewriter import Graph, Tensor
 from onnx_opt.rewriter.ir.dtypes import DType
 from onnx_opt.runtime.profile import KernelRecord
 
 
 class FiniteOutputs(list[Any]):
     """Outputs in which the device has found no NaN and no infinity, so that the host need not look."""
+
+
+class HalfGraph(NamedTuple):
+    """Computes the first half of each output's rows from the first half of a batch, and likewise the second."""
+
+    graph: Graph
+    twins: Mapping[Tensor, Tensor]
+    """Its tensor for each one of the whole graph."""
+
+
+Halve: TypeAlias = Callable[[Mapping[Tensor, tuple[int, ...]], int], HalfGraph | None]
+"""Takes the shapes of the inputs and the size of the batch. None if the batch's rows may affect one another."""
 
 
 class Binding(Protocol):

@@ -11,6 +11,7 @@ from typing import Any
 from onnx_opt.feeds.checks import FeedChecker
 from onnx_opt.feeds.signature import NodeArg, describe
 from onnx_opt.passes.analysis.storage import float32_tensors
+from onnx_opt.passes.prepare.halving import halved
 from onnx_opt.passes.prepare.preparation import free_input_dims, prepare
 from onnx_opt.rewriter import Model, Tensor, Variable
 from onnx_opt.rewriter.errors import InputError, OnnxOptError, unknown_name
@@ -120,6 +121,7 @@ class Session:
                 precision=self._precision,
                 keep_io_types=self._keep_io_types,
                 float32_tensors=wide,
+                halve=functools.partial(halved, model),
             )
         else:
             engine = CpuEngine(model.graph)

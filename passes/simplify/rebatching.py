@@ -11,7 +11,7 @@ from onnx_opt.passes.analysis.batches import RECURRENT, Place, changed_axes, is_
 from onnx_opt.passes.simplify import forms
 from onnx_opt.rewriter import Model, Node, Rewriter, Tensor, Variable
 from onnx_opt.rewriter.errors import InputError
-from onnx_opt.rewriter.inference import infer_node
+from onnx_opt.rewriter.inference import infer_again
 from onnx_opt.rewriter.ir import dims, dtypes
 from onnx_opt.rewriter.ir.dims import Dim, Shape
 from onnx_opt.rewriter.ir.info import Info
@@ -129,7 +129,7 @@ class _Rebatching:
         node.op = "Reshape"
         node.attrs = {}
         forms.set_inputs(rw, node, node.inputs[0], shape)
-        _infer_again(node)
+        infer_again(node)
 
     def _computed(self, node: Node, size: Dim) -> int | Tensor:
         """A size of the view's result, as a number or as a vector of one element."""
@@ -166,7 +166,7 @@ class _Rebatching:
                 node.set_input(1, self._with_entry(node.inputs[1], index, count, x, place.axis))
         elif node.is_op("Slice") and x in self._places:
             self._slice_to_the_end(node, place.axis)
-        _infer_again(node)
+        infer_again(node)
 
     def _repeat(self, node: Node, index: int, axis: int) -> None:
         """Give an input that is the same for every row, such as a class token, one copy for each."""
@@ -243,10 +243,3 @@ class _Rebatching:
 def _is_blind(node: Node) -> bool:
     """A Squeeze without axes would drop the batch whenever it is 1."""
     return node.op == "Squeeze" and node.input(1) is None and "axes" not in node.attrs
-
-
-def _infer_again(node: Node) -> None:
-    for tensor in node.outputs:
-        if isinstance(tensor, Variable):
-            tensor.learn(Info(tensor.dtype))
-    infer_node(node)

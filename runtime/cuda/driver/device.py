@@ -59,6 +59,9 @@ class Device(Protocol):
     def write(self, target: Value, source: Value) -> None:
         """Queue a copy from the host or the device into a dense array of the same type."""
 
+    def writing(self, target: Value, source: Array) -> AbstractContextManager[object]:
+        """Copies from the host in the background. Only the work that is queued after the block waits for that."""
+
     def read(self, arrays: Sequence[Value]) -> list[Array]:
         """Copies on the host. Waits for the stream."""
 

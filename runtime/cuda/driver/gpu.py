@@ -23,7 +23,7 @@ from onnx_opt.runtime.cuda.driver.cublas import Cublas
 from onnx_opt.runtime.cuda.driver.cudnn import Cudnn, installed_version
 from onnx_opt.runtime.cuda.driver.device import ARRAY_TYPES, Action, Locate, Memory
 from onnx_opt.runtime.cuda.driver.loading import load_library
-from onnx_opt.runtime.cuda.driver.staging import Staging, copied, copy_in_parts, pinned, result_array
+from onnx_opt.runtime.cuda.driver.staging import Staging, pinned, result_array
 from onnx_opt.runtime.cuda.ir.launches import (
     TENSOR_MAP_BYTES,
     Kernel,
@@ -93,9 +93,9 @@ class Gpu:
             self._streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
             self._last_run = cupy.cuda.Event(disable_timing=True)
             self._fault = pinned(INT32.itemsize).view(INT32)
+            self._staging = Staging(int(self._context))
         self._fault[0] = 0
         self.fault_address: int = self._fault.ctypes.data
-        self._staging = Staging()
         self._thread = threading.local()
         for library in ("nvrtc", "cublasLt"):
             load_library(library)
@@ -162,13 +162,15 @@ class Gpu:
             dense = np.array(source, order="C")  # the caller's array might be pinned, and then be read later
             target.data.copy_from_host_async(dense.ctypes.data, dense.nbytes, stream)
         elif not isinstance(source, cupy.ndarray):
-            staged = self._staging.take(source.shape, source.dtype)
-            for start, size in copy_in_parts(staged, source):
-                (target.data + start).copy_from_host_async(staged.ctypes.data + start, size, stream)
+            with self.writing(target, source):
+                pass
         elif source.flags.c_contiguous:
             target.data.copy_from_device_async(source.data, source.nbytes, stream)
         else:
             target[...] = source
+
+    def writing(self, target: Value, source: Array) -> contextlib.AbstractContextManager[object]:
+        return self._staging.sending(target.data.ptr, source)
 
     def read(self, arrays: Sequence[Value]) -> list[Array]:
         stream = cupy.cuda.get_current_stream()
@@ -183,7 +185,7 @@ class Gpu:
                 dense = dense if dense.flags.c_contiguous else dense.copy()
                 dense.data.copy_to_host_async(copy.ctypes.data, copy.nbytes, stream)
         self.synchronize()
-        return [copied(copy) if own is None else own for copy, own in zip(copies, lent, strict=True)]
+        return [self._staging.copied(copy) if own is None else own for copy, own in zip(copies, lent, strict=True)]
 
     def reserve_transfers(self, size: int) -> None:
         self._staging.reserve(size)

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import cupy
 import numpy as np
+from cuda.bindings import driver
 
 from onnx_opt.rewriter.ir.dtypes import UINT8, Array, DType
 from onnx_opt.runtime.arena import aligned
+from onnx_opt.runtime.cuda.driver.calls import call
+from onnx_opt.runtime.cuda.driver.copying import MOST_THREADS, copying, is_shared_out
 from onnx_opt.runtime.cuda.driver.lending import Lender
 
 _PORTABLE = 1
 """cudaHostAllocPortable"""
-_MOST_THREADS = 8
-_LARGEST_PART = 2 << 20
-"""The first parts are on the bus while the later ones are copied."""
-_SMALLEST_PART = 1 << 20
-"""In bytes. Waking a thread for less takes longer than the copy."""
 _SMALLEST_LENT = 64 << 10
 _LENT_BYTES = 64 << 20
 
@@ -30,32 +28,6 @@ _LENT_BYTES = 64 << 20
 def pinned(size: int) -> Array:
     memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size, _PORTABLE), 0)
     return np.frombuffer(memory, UINT8, size)
-
-
-def copy_in_parts(target: Array, source: Array) -> Iterator[tuple[int, int]]:
-    """Copies on several threads, since one is far slower than the bus. Yields each part's start and size in bytes."""
-    threads = min(_MOST_THREADS, os.cpu_count() or 1, source.nbytes // _SMALLEST_PART)
-    count = max(threads, source.nbytes // _LARGEST_PART)
-    if threads < 2 or not source.flags.c_contiguous:
-        target[...] = source
-        yield 0, target.nbytes
-        return
-    target, source = (array.reshape(-1).view(UINT8) for array in (target, source))
-    first, *others = itertools.pairwise(source.size * part // count for part in range(count + 1))
-    copies = [_threads().submit(np.copyto, target[start:end], source[start:end]) for start, end in others]
-    np.copyto(target[: first[1]], source[: first[1]])
-    yield first
-    for copy, (start, end) in zip(copies, others, strict=True):
-        copy.result()
-        yield start, end - start
-
-
-def copied(source: Array) -> Array:
-    """In ordinary memory."""
-    target = np.empty_like(source)
-    for _ in copy_in_parts(target, source):
-        pass
-    return target
 
 
 def result_array(shape: Sequence[int], dtype: DType) -> Array | None:
@@ -73,14 +45,18 @@ def _lender() -> Lender:
 
 
 @functools.cache
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MOST_THREADS - 1, "onnx-opt-copy")
+def _threads(context: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MOST_THREADS, "onnx-opt-copy", call, (driver.cuCtxSetCurrent, context))
 
 
 class Staging:
     """One block for all the copies of a run. It only grows, so changing sizes allocate nothing in the end."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: int) -> None:
+        self._threads = _threads(context)
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._event = cupy.cuda.Event(disable_timing=True)
+        self._under_way = 0
         self._block: Array = np.empty(0, UINT8)
         self._outgrown: list[Array] = []
         self._used = 0
@@ -105,7 +81,40 @@ class Staging:
         self._used = aligned(start + size)
         return self._block[start : start + size].view(dtype).reshape(shape)
 
+    @contextmanager
+    def sending(self, address: int, source: Array) -> Iterator[None]:
+        """Copies to the GPU. Each thread puts its parts on the bus itself, since a hand-over takes long."""
+        staged = self.take(source.shape, source.dtype)
+        origin = staged.ctypes.data
+        stream = cupy.cuda.get_current_stream()
+        if not is_shared_out(source):
+            staged[...] = source
+            call(driver.cuMemcpyHtoDAsync, address, origin, staged.nbytes, stream.ptr)
+            yield
+            return
+
+        def send(start: int, size: int) -> None:
+            call(driver.cuMemcpyHtoDAsync, address + start, origin + start, size, self._stream.ptr)
+
+        self._stream.wait_event(stream.record(self._event))
+        self._under_way += 1
+        try:
+            with copying(self._threads, staged, source, send):
+                yield
+        finally:
+            self._under_way -= 1
+            stream.wait_event(self._stream.record(self._event))
+
+    def copied(self, source: Array) -> Array:
+        """In ordinary memory."""
+        if not is_shared_out(source):
+            return source.copy()
+        target = np.empty_like(source)
+        with copying(self._threads, target, source, lambda start, size: None):
+            return target
+
     def release(self) -> None:
-        """Call it once the copies have finished."""
-        self._used = 0
-        self._outgrown.clear()
+        """Call it once the current stream has finished."""
+        if not self._under_way:
+            self._used = 0
+            self._outgrown.clear()

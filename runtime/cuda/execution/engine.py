@@ -18,12 +18,13 @@ from onnx_opt.runtime.cuda.driver.device import ARRAY_TYPES, Device, missing_lib
 from onnx_opt.runtime.cuda.execution import eager, profiling
 from onnx_opt.runtime.cuda.execution.bindings import Replayed, Staged, Stateful
 from onnx_opt.runtime.cuda.execution.executable import Invocation
+from onnx_opt.runtime.cuda.execution.halves import Halves, faster_halves, is_large_batch
 from onnx_opt.runtime.cuda.execution.plans import PlanCache
 from onnx_opt.runtime.cuda.execution.runner import Runner
 from onnx_opt.runtime.cuda.ir.printing import printed
 from onnx_opt.runtime.cuda.ir.weights import Weights
 from onnx_opt.runtime.cuda.lowering.builder import Context
-from onnx_opt.runtime.engine import Binding, FiniteOutputs
+from onnx_opt.runtime.engine import Binding, FiniteOutputs, Halve
 from onnx_opt.runtime.profile import KernelRecord
 
 _LEAST_SUMMED = 1 << 19
@@ -50,6 +51,7 @@ class CudaEngine:
         precision: str | None,
         keep_io_types: bool,
         float32_tensors: frozenset[Tensor],
+        halve: Halve,
     ) -> None:
         self.device = open_device(device_index)
         self.graph = graph
@@ -62,6 +64,9 @@ class CudaEngine:
         self._runner = Runner(graph, self._plans, context, self.io_dtype)
         self._lock = threading.RLock()
         self._awaits_first_request = True
+        self._halve: Halve | None = halve
+        """Only the first request is tried in halves."""
+        self._halves: Halves | None = None
 
     def accept(self, value: Any) -> Any:
         return self.device.accept(value)
@@ -73,17 +78,30 @@ class CudaEngine:
         """Outputs are on the device if any input is, and else on the host."""
         stay = any(map(self._is_on_device, inputs.values()))
         with self.turn():
-            results = self._runner.run(inputs, borrow=True, for_host=not stay)
-            # Many callers never send another shape, and libraries are at their best for sizes that are known.
-            if self._awaits_first_request:
-                self._awaits_first_request = False
-                if self._runner.specialize(inputs):
-                    results = self._runner.run(inputs, borrow=True, for_host=not stay)
+            results = self._compute(inputs, for_host=not stay)
+            if self._adapt_to(inputs):
+                results = self._compute(inputs, for_host=not stay)
             results = [self._exchangeable(value) for value in results]
             results = [self._owned(value, stay) for value in results] if stay else self._on_host(results)
             self._plans.settle()
             self._plans.finish()
         return results
+
+    def _compute(self, inputs: Mapping[Tensor, Value], *, for_host: bool) -> list[Value]:
+        if self._halves and self._halves.takes(inputs):
+            return self._halves.run(inputs)
+        return self._runner.run(inputs, borrow=True, for_host=for_host)
+
+    def _adapt_to(self, inputs: Mapping[Tensor, Value]) -> bool:
+        """Many callers never send another shape than the first. Returns whether the request must run again."""
+        is_first = self._awaits_first_request
+        self._awaits_first_request = False
+        is_specialized = is_first and self._runner.specialize(inputs)  # libraries are at their best for known sizes
+        halve, self._halve = self._halve, None
+        if halve and is_large_batch(inputs):
+            self._halves = faster_halves(self.device, self._runner, halve, inputs)
+            return True
+        return is_specialized
 
     def warm_up(self, ranges: Mapping[str, tuple[int, int]], run_samples: Callable[[], None]) -> None:
         with self._lock:

@@ -128,6 +128,11 @@ class PlanCache:
         for executable in tuned:
             executable.capture_likely_graphs()
 
+    def forget_programs(self, source: Source) -> None:
+        for key in [key for key in self._variants if key[0] is source]:
+            del self._variants[key]
+        self._invocations.clear()
+
     def forget_memory(self) -> None:
         self._invocations.clear()
         self._arena = None

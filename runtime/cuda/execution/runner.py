@@ -22,6 +22,7 @@ from onnx_opt.runtime.cuda.lowering.analysis import DEFAULT, Call, GraphAnalysis
 from onnx_opt.runtime.cuda.lowering.builder import Context
 from onnx_opt.runtime.cuda.lowering.stages import HOST_ELEMENTS, Mode, Source, lower
 from onnx_opt.runtime.cuda.lowering.state import State
+from onnx_opt.runtime.engine import HalfGraph
 
 _MOST_PADDED_BYTES = 512 << 10
 """Copying this much padding to the host takes about as long as a second wait."""
@@ -47,6 +48,12 @@ class Runner:
         self._keyed = [tensor for tensor in analysis.keyed if not isinstance(tensor, Constant)]
         self._uploaded: dict[Tensor, Value] = {}
         context.weights.adopt([*analysis.constants.values(), *analysis.defaults.values()])
+
+    def of_twins(self, half: HalfGraph) -> Runner:
+        """One for that graph, with the same weights, arena and precision."""
+        context = self._source.context
+        wide = frozenset(half.twins[tensor] for tensor in context.float32_tensors if tensor in half.twins)
+        return Runner(half.graph, self._plans, replace(context, float32_tensors=wide), self._source.output_type)
 
     def run(self, inputs: Mapping[Tensor, Value], *, borrow: bool = False, for_host: bool = False) -> list[Value]:
         """The outputs, on the host or the device. With `borrow`, they may lie in the arena until the next run.
@@ -77,6 +84,9 @@ class Runner:
         if self._analysis.calls:
             self._learn_sizes(self._analysis.calls[0], values)
         return self._plans.specialize(self._source, values)
+
+    def forget_programs(self) -> None:
+        self._plans.forget_programs(self._source)
 
     def bound(self, inputs: Mapping[Tensor, Value], state: State | None = None) -> Invocation | None:
         """The whole graph as one program with memory of its own, if its shapes alone decide what it does."""

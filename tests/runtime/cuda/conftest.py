@@ -1,9 +1,16 @@
 import dataclasses
+import math
 
 import pytest
 
-from onnx_opt.runtime.cuda.execution import engine
+from onnx_opt.runtime.cuda.execution import engine, halves
 from tests.runtime.cuda.emulator import Emulator, Planner
+
+
+@pytest.fixture(autouse=True)
+def _whole_batches(monkeypatch):
+    """The host's clock chooses halves, and tests that look at a Session's programs need the same ones every time."""
+    monkeypatch.setattr(halves, "_LEAST_BYTES", math.inf)
 
 
 @pytest.fixture

@@ -65,6 +65,11 @@ class Emulator:
         assert target.flags.c_contiguous
         target.array[...] = source.array if self.holds(source) else source
 
+    @contextlib.contextmanager
+    def writing(self, target, source):
+        yield
+        self.write(target, source)  # as late as it may
+
     def read(self, arrays):
         return [array.get() for array in arrays]
 
