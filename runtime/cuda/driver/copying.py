@@ -13,6 +13,8 @@ import numpy as np
 from onnx_opt.rewriter.ir.dtypes import UINT8, Array
 
 MOST_THREADS = min(8, os.cpu_count() or 1)
+_SMALLEST_SHARED = 4 << 20
+"""One thread copies less in a fraction of a millisecond, and a busy host can hold a helper up for several."""
 _SMALLEST_PART = 1 << 20
 """In bytes. Waking a thread for less takes longer than the copy."""
 _USUAL_PART = 2 << 20
@@ -20,7 +22,7 @@ _USUAL_PART = 2 << 20
 
 
 def is_shared_out(source: Array) -> bool:
-    return _thread_count(source) > 1 and source.flags.c_contiguous
+    return source.nbytes >= _SMALLEST_SHARED and MOST_THREADS > 1 and source.flags.c_contiguous
 
 
 @contextmanager

@@ -31,6 +31,13 @@ def test_each_part_is_reported_once_it_is_copied(count, pool):
     assert sorted(parts) == [*itertools.pairwise(ends)]
 
 
+def test_only_large_dense_arrays_are_shared_out(pool):
+    source = np.empty(16 << 20, np.uint8)
+    assert copying.is_shared_out(source)
+    assert not copying.is_shared_out(source[::2])
+    assert not copying.is_shared_out(source[: 3 << 20])
+
+
 def test_busy_threads_are_not_waited_for(pool):
     source = np.ones(8 << 20, np.uint8)
     target = np.zeros_like(source)
