@@ -1,4 +1,4 @@
-"""Holds Python's garbage collector back."""
+"""Decides when Python's garbage collector runs."""
 
 import gc
 from collections.abc import Iterator
@@ -14,3 +14,9 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def collect_now() -> None:
+    """Compiling leaves so many new objects that a full collection is due, which would stall some later request."""
+    if gc.isenabled():
+        gc.collect()

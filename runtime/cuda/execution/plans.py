@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from onnx_opt.rewriter import Tensor
 from onnx_opt.rewriter.errors import InputError
 from onnx_opt.rewriter.ops.registry import Value
-from onnx_opt.runtime.cuda.driver.collector import collector_paused
+from onnx_opt.runtime.cuda.driver.collector import collect_now, collector_paused
 from onnx_opt.runtime.cuda.driver.device import Device, Memory
 from onnx_opt.runtime.cuda.driver.linking import Loader
 from onnx_opt.runtime.cuda.execution.executable import Executable, Invocation
@@ -156,6 +156,7 @@ class PlanCache:
                 self.capture_likely_graphs()
             except MemoryError:  # requests then take only what they need
                 self.forget_memory()
+            collect_now()
 
     def _compile(self, source: Source, start: int, values: Values) -> Invocation:
         variants = self._variants[source, start]

@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from models import BUILDERS
 from onnx_opt import OnnxOptError, Session
 from onnx_opt.runtime import arena
+from onnx_opt.runtime.cuda.driver.collector import collector_paused
 from onnx_opt.runtime.cuda.execution import plans
 from onnx_opt.runtime.cuda.ir.sizes import Point
 from onnx_opt.runtime.cuda.lowering import stages
@@ -40,6 +42,17 @@ def test_after_the_first_request_no_size_compiles_uploads_or_tunes(name, precisi
     forbid_compiling(planner, monkeypatch)
     for size in (1, 2, 3, 7, 8, 17, 20, 23, 32, 45, 64, 71, 100, 128, 150):
         session.run(None, feed(size))
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_only_the_request_that_compiles_pays_for_a_full_collection(is_enabled, planner, monkeypatch):
+    session = Session(parse(ROWS), device="cuda")
+    collections = []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(rows))
+    with nullcontext() if is_enabled else collector_paused():
+        for rows in (3, 3, 5, 700):
+            session.run(None, {"x": np.ones((rows, 8), np.float32)})
+    assert collections == ([3] if is_enabled else [])
 
 
 def test_the_first_shape_has_a_program_of_its_own(planner):
