@@ -1,6 +1,7 @@
 """The `device` and `gpu` fixtures, and the skipping of tests that need a GPU."""
 
 import functools
+import gc
 import shutil
 
 import pytest
@@ -23,6 +24,10 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ONNX_OPT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a Session collects garbage after it compiles, and need not walk the whole suite each time
 
 
 def pytest_runtest_setup(item):
