@@ -13,7 +13,7 @@ from onnx_opt.rewriter.ir import dims
 from onnx_opt.rewriter.ir.dtypes import FLOAT32, DType
 from onnx_opt.rewriter.ops.nn.recurrent import Layer, State
 from onnx_opt.rewriter.ops.registry import Value
-from onnx_opt.runtime.cuda.codegen.recurrent import Phase, Recurrence
+from onnx_opt.runtime.cuda.codegen.recurrence import Phase, Recurrence
 from onnx_opt.runtime.cuda.ir import movement
 from onnx_opt.runtime.cuda.ir.expressions import Buffer, Expr, Load, Scalar, snapshot
 from onnx_opt.runtime.cuda.ir.sizes import dense_strides, fixed, round_up
@@ -117,10 +117,11 @@ def _phases(
         return snapshot(operations.conformed(xp.builder, xp.lift(value), shape, "the state"), copies)
 
     row = outputs.moved(shape, (outputs.strides[0], *outputs.strides[2:]), index * outputs.strides[1])
-    writes = ((settled(output), row), *zip(map(settled, after), views, strict=True))
+    written = ((settled(output), row),)
+    updates = tuple(zip(map(settled, after), views, strict=True))
     operand, gates = products[-1]
     if operand is before[0]:
-        return (Phase(tuple(range(recurrence.gates)), writes[1][0], writes),)
+        return (Phase(tuple(range(recurrence.gates)), updates[0][0], updates, written),)
     kept = [sums_of(range(gate, gate + 1)) for gate in products[0][1]]
     first = Phase(tuple(products[0][1]), settled(operand), tuple((view, view) for view in kept))
-    return first, Phase(tuple(gates), writes[1][0], writes)
+    return first, Phase(tuple(gates), updates[0][0], updates, written)

@@ -10,7 +10,8 @@ import numpy as np
 
 from onnx_opt.runtime.cuda.codegen import recurrent
 from onnx_opt.runtime.cuda.codegen.products import CHUNK_BYTES
-from onnx_opt.runtime.cuda.codegen.recurrent import COUNTERS, Recurrence, Share
+from onnx_opt.runtime.cuda.codegen.recurrence import Recurrence, Share
+from onnx_opt.runtime.cuda.codegen.recurrent import COUNTERS
 from onnx_opt.runtime.cuda.ir.expressions import Buffer, Load, Scalar, buffers_read, signature
 from onnx_opt.runtime.cuda.ir.sizes import Point, ceil_div
 from onnx_opt.runtime.cuda.ir.target import MOST_CLUSTER_BLOCKS, Target
@@ -23,21 +24,27 @@ _MOST_SHORT_WARPS = 32
 _SHORT_TURNS = 4
 """Warps with this few need so few registers that a block can have more of them."""
 _PARTS = (1, 2, 3, 4, 6, 8, 16)
-_ROWS = {2: (8, 16, 32), 4: (1, 2, 4, 8, 16)}
+_ROWS = {2: (4, 8, 16, 32), 4: (1, 2, 4, 8, 16)}
 """By the operands' bytes."""
 _LONGEST_TIMED = 1024
 """Trials of more steps than this would take too long."""
-_CANDIDATES_OF_A_KIND = 2
-_WORTH_TIMING = 2
+_CANDIDATES_OF_A_KIND = 3
+_WORTH_TIMING = 1.5
 """Times the best one's estimate."""
-# Estimates. A block's meeting with the others takes these many clocks, and it reads these many bytes in a clock.
-_BLOCK_CLOCKS = 600
-_CLUSTER_CLOCKS = 1200
-_CREW_CLOCKS = 3000
-_CACHE_BYTES = 32
-_SHARED_BYTES = 128
-_CLUSTERED_SHARE = 0.82
-"""Clusters do not fill every group of multiprocessors."""
+# Clocks, fitted to an H200. A step waits this long for the one before, and then for each of a warp's turns.
+_CLUSTER_CLOCKS = 550
+_CREW_CLOCKS = 2500
+_TURN_CLOCKS = 7
+# A multiprocessor spends these on each warp, on a warp's turn with one pass of rows, and on a chunk from another block.
+_WARP_CLOCKS = 11
+_PASS_CLOCKS = 5
+_SENT_CLOCKS = 2
+_FETCHED_CLOCKS = 1
+# It reads these many bytes of weights in a clock.
+_CACHE_BYTES = 40
+_SHARED_BYTES = 200
+_GROUP_MULTIPROCESSORS = 16
+"""A cluster lies within one group. Some groups have fewer, which costs about one cluster."""
 
 
 def fits(layer: Recurrence, target: Target) -> bool:
@@ -66,7 +73,7 @@ def choice(options: Options, layer: Recurrence) -> Choice:
         return {repr(share): functools.partial(parts, share) for share in best}
 
     phases = list(itertools.chain(*layer.phases))
-    results = [*(phase.operand for phase in phases), *(expr for phase in phases for expr, _ in phase.writes)]
+    results = [expr for phase in phases for expr in phase.results]
     return Choice(
         problem=repr(("recurrent", signature(layer.weights), *map(signature, results), options.fast_math)),
         work=layer.batch * layer.weights.size,
@@ -78,30 +85,42 @@ def choice(options: Options, layer: Recurrence) -> Choice:
 
 def _shares(layer: Recurrence, target: Target) -> Iterator[Share]:
     largest_cluster = MOST_CLUSTER_BLOCKS if target.has_warpgroups else 1
-    for tiles, parts, rows in itertools.product(range(1, _MOST_WARPS + 1), _PARTS, _ROWS[layer.itemsize]):
-        share = Share(tiles, parts, rows, has_crew=True)
-        has_thread_for_each_cell = share.units(layer) * rows <= share.threads
+    for fields in itertools.product(range(1, _MOST_WARPS + 1), _PARTS, _ROWS[layer.itemsize], (True, False)):
+        share = Share(*fields)
+        units = share.units(layer)
+        has_idle_tile = units * layer.gates <= 16 * (share.tiles - 1)
+        if has_idle_tile or not (share.has_crew or share.slices(layer) <= largest_cluster):
+            continue
+        has_thread_for_each_cell = units * share.rows <= share.threads
         is_short = share.turns(layer) <= _SHORT_TURNS and layer.itemsize == 2
-        has_registers = tiles * parts <= (_MOST_SHORT_WARPS if is_short else _MOST_WARPS)
+        has_registers = share.tiles * share.parts <= (_MOST_SHORT_WARPS if is_short else _MOST_WARPS)
         if has_registers and has_thread_for_each_cell and share.shared_bytes(layer) <= target.shared_bytes:
             yield share
-            if share.slices(layer) <= largest_cluster:
-                yield Share(tiles, parts, rows, has_crew=False)
 
 
 def _clocks(layer: Recurrence, batch: int, target: Target, share: Share) -> float:
     slices = share.slices(layer)
     chains = len(layer.backwards) * ceil_div(batch, share.rows)
     turns = share.turns(layer)
-    passes = share.rows // 8 if layer.itemsize == 2 else share.rows
-    # A warp's turn with one pass of rows takes about 4 clocks of the multiprocessor, and its turns follow one another.
-    clocks = turns * (4 * passes * share.tiles * share.parts + 40) + 4 * share.parts * layer.gates
-    clocks += share.rows * layer.chunks * CHUNK_BYTES // _CACHE_BYTES + share.stored_bytes(layer) // _SHARED_BYTES
+    passes = ceil_div(share.rows, 8) if layer.itemsize == 2 else share.rows
+    work = share.tiles * share.parts * (_WARP_CLOCKS + _PASS_CLOCKS * turns * passes)
+    work += share.stored_bytes(layer) // _SHARED_BYTES
+    chunks = min(batch, share.rows) * layer.chunks
     if share.has_crew:
-        if chains * slices > target.multiprocessors:  # the weights are read again in each step
-            clocks += 2 * turns * share.threads * CHUNK_BYTES // _CACHE_BYTES
-        return _CREW_CLOCKS + ceil_div(chains * slices, target.multiprocessors) * (clocks + _BLOCK_CLOCKS)
-    if slices == 1:
-        return ceil_div(chains, target.multiprocessors) * (clocks + _BLOCK_CLOCKS)
-    resident = max(int(_CLUSTERED_SHARE * target.multiprocessors) // slices, 1)
-    return ceil_div(chains, resident) * (clocks + _CLUSTER_CLOCKS)
+        tasks = ceil_div(chains * slices, target.multiprocessors)
+        if tasks > 1:  # the weights are read again in each step
+            work += 2 * turns * share.threads * CHUNK_BYTES // _CACHE_BYTES
+        return _CREW_CLOCKS + tasks * (work + _TURN_CLOCKS * turns + _FETCHED_CLOCKS * chunks)
+    if slices > 1:
+        work += _SENT_CLOCKS * chunks
+    blocks = ceil_div(chains, _clusters(target, slices))
+    resident = target.resident_blocks(share.threads, share.registers(layer), share.shared_bytes(layer))
+    return ceil_div(blocks, max(resident, 1)) * (_CLUSTER_CLOCKS + _TURN_CLOCKS * turns) + blocks * work
+
+
+def _clusters(target: Target, blocks: int) -> int:
+    """How many run at once, with a multiprocessor for each block."""
+    if blocks <= 2:
+        return max(target.multiprocessors // blocks, 1)
+    groups = target.multiprocessors // _GROUP_MULTIPROCESSORS
+    return max(groups * (_GROUP_MULTIPROCESSORS // blocks) - 1, 1)

@@ -237,6 +237,8 @@ DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;
 DEVICE void init_barrier(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
+// Before its memory is used again.
+DEVICE void retire_barrier(u32 barrier) { asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier) : "memory"); }
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 DEVICE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
 DEVICE void arrive_in_block(u32 barrier, u32 rank) {
@@ -246,11 +248,16 @@ DEVICE void arrive_in_block(u32 barrier, u32 rank) {
 DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
-// The eight bytes count at that block's barrier once they have landed.
+// The bytes count at that block's barrier once they have landed.
 DEVICE void send_to_block(float first, float second, u32 address, u32 barrier, u32 rank) {
   asm volatile("{ .reg .u32 remote, counted; mapa.shared::cluster.u32 remote, %2, %4; mapa.shared::cluster.u32 counted, %3, %4;"
                "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [remote], {%0, %1}, [counted]; }"
                ::"f"(first), "f"(second), "r"(address), "r"(barrier), "r"(rank) : "memory");
+}
+DEVICE void send_to_block(const u32 (&words)[4], u32 address, u32 barrier, u32 rank) {
+  asm volatile("{ .reg .u32 remote, counted; mapa.shared::cluster.u32 remote, %4, %6; mapa.shared::cluster.u32 counted, %5, %6;"
+               "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [remote], {%0, %1, %2, %3}, [counted]; }"
+               ::"r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(address), "r"(barrier), "r"(rank) : "memory");
 }
 // This arrives too.
 DEVICE void expect_bytes(u32 barrier, u32 bytes) {

@@ -235,6 +235,10 @@ inline void signal(u32 address, u32 rank, int arrivals, int bytes) {
   if (!barrier.missing && !barrier.bytes) barrier.missing = barrier.arrivals, barrier.lap ^= 1;
 }
 inline void init_barrier(u32 barrier, u8 arrivals) { barrier_at(barrier, blockIdx.y) = {arrivals, arrivals, 0, 0}; }
+inline void retire_barrier(u32 barrier) {
+  if (barrier_at(barrier, blockIdx.y).bytes) abort();
+  barrier_at(barrier, blockIdx.y) = {};
+}
 inline void publish_barriers() {}
 inline void arrive_in_block(u32 barrier, u32 rank) { signal(barrier, rank, 1, 0); }
 inline void arrive(u32 barrier) { arrive_in_block(barrier, blockIdx.y); }
@@ -244,6 +248,10 @@ inline void send_to_block(float first, float second, u32 address, u32 barrier, u
   if (address % 8 || address + 8 > emulator::shared_bytes) abort();
   const float pair[2] = {first, second};
   memcpy(emulator::shared_of(rank) + address, pair, 8), signal(barrier, rank, 0, -8);
+}
+inline void send_to_block(const u32 (&words)[4], u32 address, u32 barrier, u32 rank) {
+  if (address % 16) abort();
+  store_to_block(words, address, rank), signal(barrier, rank, 0, -16);
 }
 inline void await_barrier(u32 barrier, u32 parity) {
   while (barrier_at(barrier, blockIdx.y).lap == parity) emulator::pause();

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_opt import Session
-from onnx_opt.runtime.cuda.codegen.recurrent import Share
+from onnx_opt.runtime.cuda.codegen.recurrence import Share
 from onnx_opt.runtime.cuda.schedule import recurrent
 from tests.judge import assert_same, run_onnxruntime
 from tests.runtime.cuda.codegen.test_kernels import assert_close, each_candidate
@@ -21,10 +21,19 @@ LAYERS = {
     '| y, yh = GRU<hidden_size=20, linear_before_reset=1, direction="reverse">(x, w, r, b)',
     "gru-reset-first": "float[3,9,8] x, float[2,9,13] h | float[2,39,8] w, float[2,39,13] r, float[2,78] b"
     f"| y, yh = GRU<hidden_size=13, clip=0.9, {BOTH}>(x, w, r, b, , h)",
+    "one-step": "float[1,1,8] x, float[1,1,64] h, float[1,1,64] c | float[1,256,8] w, float[1,256,64] r"
+    "| y, yh, yc = LSTM<hidden_size=64>(x, w, r, , , h, c)",
     "rnn-fed-weights": "float[3,2,8] x, float[2,35,35] r | float[2,35,8] w"
     f'| y, yh = RNN<hidden_size=35, activations=["Softsign", "Relu"], {BOTH}>(x, w, r)',
 }
-SHARES = {"block": Share(6, 2, 8, False), "cluster": Share(2, 2, 8, False), "queue": Share(1, 4, 8, True)}
+SHARES = {
+    "block": Share(6, 2, 8, False),
+    "cluster": Share(2, 2, 8, False),
+    "cluster-of-few-rows": Share(2, 1, 4, False),
+    "cluster-of-many-rows": Share(2, 4, 16, False),
+    "queue": Share(1, 4, 8, True),
+    "queue-of-few-rows": Share(2, 1, 4, True),
+}
 
 
 def stack(op, length, batch, units, direction=""):
@@ -47,7 +56,11 @@ def stack(op, length, batch, units, direction=""):
         *(("lstm", share, precision) for share in SHARES for precision in ("fp32", "fp16")),
         ("gru", "cluster", "bf16"),
         ("gru-reset-first", "cluster", "fp32"),
+        ("gru-reset-first", "cluster-of-few-rows", "fp16"),
+        ("gru-reset-first", "block", "fp16"),
         ("gru-reset-first", "queue", "fp16"),
+        ("rnn-fed-weights", "cluster-of-few-rows", "fp16"),
+        ("one-step", "cluster", "fp32"),
         ("rnn-fed-weights", "queue", "fp32"),
     ],
 )
@@ -62,9 +75,36 @@ def test_each_share_is_right(name, share, precision, gpu, monkeypatch):
 
 
 def test_weights_beyond_the_registers_wait_in_shared_memory(gpu, monkeypatch):
-    monkeypatch.setattr(recurrent, "_shares", lambda *_: [Share(4, 1, 1, True)])
+    monkeypatch.setattr(recurrent, "_shares", lambda *_: [Share(16, 1, 1, True)])
     model, feed = stack("GRU", 2, 1, 150)
     assert_same(Session(model, device=gpu).run(None, feed), run_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_layers_are_right_in_any_share(seed, gpu, monkeypatch):
+    rng = np.random.default_rng(seed)
+    shares = recurrent._shares
+
+    def any_share(layer, target):
+        small = [share for share in shares(layer, target) if share.threads <= 256 and share.has_crew == (seed == 0)]
+        return [small[np.random.default_rng(seed).integers(len(small))]]
+
+    monkeypatch.setattr(Emulator, "capability", 90)
+    monkeypatch.setattr(recurrent, "_shares", any_share)
+    length, batch, units = rng.integers([1, 1, 3], [6, 12, 70])
+    model, feed = stack(rng.choice(["LSTM", "GRU"]), length, batch, units, rng.choice(["", BOTH]))
+    precision = ("fp32", "fp16")[seed % 2]
+    results = Session(model, device=gpu, precision=precision).run(None, feed)
+    assert_close(results, run_onnxruntime(model, feed), precision)
+
+
+def test_a_cluster_serves_more_rows_than_its_grid_was_made_for(hopper, monkeypatch):
+    monkeypatch.setattr(recurrent, "_shares", lambda *_: [SHARES["cluster-of-few-rows"]])
+    model, _ = stack("LSTM", "length", "batch", 16)
+    session = for_any_size(Session(model, device=hopper))
+    for length, batch in [(2, 1), (3, 270)]:
+        feed = random_feed(model, {"length": length, "batch": batch}, np.random.default_rng(length))
+        assert_same(session.run(None, feed), run_onnxruntime(model, feed))
 
 
 def test_the_batch_may_come_first(gpu):
@@ -98,7 +138,13 @@ def test_float64_runs_step_by_step(gpu):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("op", "batch", "units", "precision"),
-    [("LSTM", 33, 256, "fp32"), ("LSTM", 5, 512, "fp16"), ("GRU", 64, 1000, "fp16"), ("GRU", 1, 96, "fp32")],
+    [
+        ("LSTM", 33, 256, "fp32"),
+        ("LSTM", 5, 512, "fp16"),
+        ("LSTM", 700, 100, "fp16"),
+        ("GRU", 64, 1000, "fp16"),
+        ("GRU", 1, 96, "fp32"),
+    ],
 )
 def test_many_blocks_keep_in_step(op, batch, units, precision, monkeypatch):
     """The emulator runs one cluster at a time, so only a GPU can show this."""
