@@ -14,11 +14,12 @@ from onnx_opt.runtime.cuda.codegen.scalars import storage_type
 from onnx_opt.runtime.cuda.codegen.source import BLOCK, LANE, Index, combine
 from onnx_opt.runtime.cuda.ir.expressions import Apply, Buffer, Expr, Load, Scalar, walk
 from onnx_opt.runtime.cuda.ir.launches import Kernel
-from onnx_opt.runtime.cuda.ir.sizes import ceil_div, fixed, opaque
+from onnx_opt.runtime.cuda.ir.sizes import ceil_div, fixed, opaque, round_up
 from onnx_opt.runtime.cuda.ir.target import Target
 
 QUERIES_OF_A_WARP = 16
 _PANEL_COLUMNS = 64
+_STEP_COLUMNS = 16
 _ROW_BYTES = 128
 _GROUPS_AT_ONCE = 2
 _QUERIES = 1 << 2
@@ -269,7 +270,11 @@ def _is_padded(score: Expr) -> bool:
 
 
 def _registers(heads: Heads, split: Split) -> int:
-    return 64 + max(split.keys, 64) // 2 + 32 * panels(heads.v)
+    return 64 + max(split.keys, 64) // 2 + sum_registers(heads)
+
+
+def sum_registers(heads: Heads) -> int:
+    return fixed(round_up(heads.v.shape[3], _STEP_COLUMNS)) // 2
 
 
 def panels(view: Load) -> int:

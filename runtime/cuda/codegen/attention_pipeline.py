@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from onnx_opt.rewriter.ir import dims
-from onnx_opt.runtime.cuda.codegen.attention import Heads, Writer, panels
+from onnx_opt.runtime.cuda.codegen.attention import Heads, Writer, panels, sum_registers
 from onnx_opt.runtime.cuda.codegen.emitter import Emitter
 from onnx_opt.runtime.cuda.codegen.products import launch_bounds
 from onnx_opt.runtime.cuda.codegen.source import Index, can_box
@@ -46,7 +46,7 @@ class Teams:
 
     def fits(self, heads: Heads, target: Target) -> bool:
         """A thread holds its sums, the scores of one turn, and the weights of the turn before."""
-        registers = 32 * panels(heads.v) + 3 * self.keys // 4 + _OTHER_REGISTERS
+        registers = sum_registers(heads) + 3 * self.keys // 4 + _OTHER_REGISTERS
         return registers <= _CONSUMER_REGISTERS[self.team * self.teams] and self.stages(heads, target) >= _LEAST_STAGES
 
 

@@ -18,7 +18,7 @@ struct Attention {
   using Q = Panels<QUERIES, HEAD>;
   using K = Panels<KEYS, HEAD>;
   using V = Panels<KEYS, VALUE_HEAD>;
-  static constexpr int STAGE = K::BYTES + V::BYTES, SUMS = 32 * V::COUNT;
+  static constexpr int STAGE = K::BYTES + V::BYTES, SUMS = 8 * V::STEPS;
 
   Softmax<T, VALUE_HEAD, KEYS, CAUSAL, SCALED, PADDED> softmax;
 

@@ -177,7 +177,7 @@ struct AttentionPipeline {
   DEVICE void end_values(u32 (&weights)[KEYS / 4], int at) {
     await_warpgroup_mma<0>();
     LANES(KEYS / 4) pin(weights[lane]);
-    LANES(32 * V::COUNT) pin(softmax.sums[lane]);
+    LANES(8 * V::STEPS) pin(softmax.sums[lane]);
     signal(emptied(V_SLOT + at));
   }
 

@@ -190,27 +190,34 @@ DEVICE u64 tile_descriptor(u32 address) {
   return (address & 0x3ffff) >> 4 | 1ull << 16 | u64(GROUP_BYTES / 16) << 32 | SWIZZLE << 62;
 }
 
-// d[64, 64 or 128] += a[64, 16] * b. In the last, a is in registers and b's rows are the inner axis.
+// d[64, 64 or 128] += a[64, 16] * b. In the last, a is in registers, b's rows are the inner axis, and only the first
+// COLUMNS of 64 are computed.
 #define EIGHT(d, at) "+f"(d[at]), "+f"(d[at + 1]), "+f"(d[at + 2]), "+f"(d[at + 3]), "+f"(d[at + 4]), "+f"(d[at + 5]), \
                      "+f"(d[at + 6]), "+f"(d[at + 7])
 #define THIRTY_TWO(d, at) EIGHT(d, at), EIGHT(d, at + 8), EIGHT(d, at + 16), EIGHT(d, at + 24)
-#define MMA(T, COLUMNS) "wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32." #T "." #T " {%0, %1, %2, %3, %4, %5, %6, "  \
-                        "%7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, " \
-                        "%27, %28, %29, %30, %31"
-#define SECOND_HALF ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
-                    "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SUMS_OF_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define SUMS_OF_32 SUMS_OF_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define SUMS_OF_48 SUMS_OF_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define SUMS_OF_64 SUMS_OF_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define SUMS_OF_128 SUMS_OF_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
+                               "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define MMA(T, N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T " {" SUMS_OF_##N
+#define MMA_BY_COLUMNS(T, N)                                                                 \
+  if constexpr (COLUMNS == N)                                                                \
+    asm volatile(MMA(T, N) "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                       \
+                 : THIRTY_TWO(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 #define DEFINE_WARPGROUP_MMA(T)                                                                                           \
   DEVICE void warpgroup_mma(T*, float (&d)[32], u64 a, u64 b, bool accumulate) {                                          \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0;" MMA(T, 64) "}, %32, %33, add, 1, 1, 0, 0; }"                \
                  : THIRTY_TWO(d, 0) : "l"(a), "l"(b), "r"(int(accumulate)));                                              \
   }                                                                                                                       \
   DEVICE void warpgroup_mma(T*, float (&d)[64], u64 a, u64 b, bool accumulate) {                                          \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;" MMA(T, 128) SECOND_HALF "}, %64, %65, add, 1, 1, 0, 0; }"   \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;" MMA(T, 128) "}, %64, %65, add, 1, 1, 0, 0; }"               \
                  : THIRTY_TWO(d, 0), THIRTY_TWO(d, 32) : "l"(a), "l"(b), "r"(int(accumulate)));                           \
   }                                                                                                                       \
-  DEVICE void warpgroup_mma_64_by_columns(T*, float* d, const u32* a, u64 b) {                                            \
-    asm volatile(MMA(T, 64) "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                                                   \
-                 : THIRTY_TWO(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                \
+  template <int COLUMNS>                                                                                                  \
+  DEVICE void warpgroup_mma_by_columns(T*, float* d, const u32* a, u64 b) {                                               \
+    MMA_BY_COLUMNS(T, 16) MMA_BY_COLUMNS(T, 32) MMA_BY_COLUMNS(T, 48) MMA_BY_COLUMNS(T, 64)                               \
   }
 DEFINE_WARPGROUP_MMA(f16)
 DEFINE_WARPGROUP_MMA(bf16)

@@ -16,15 +16,21 @@ struct Rows {
 template <int HEIGHT, int WIDTH>
 struct Panels {
   static constexpr int COUNT = (WIDTH + 63) / 64, STEPS = (WIDTH + 15) / 16, PANEL = HEIGHT * 128, BYTES = COUNT * PANEL;
+  // The products read no more of the last panel than these.
+  static constexpr int LAST_COLUMNS = 16 * STEPS - 64 * (COUNT - 1);
 
   static DEVICE u32 offset(int row, int chunk) { return chunk / 8 * PANEL + swizzled(row, chunk % 8); }
 
   template <int THREADS, class T>
   static DEVICE void copy(u32 tile, Rows<T> rows, idx top) {
-    UNROLL for (int panel = 0; panel < COUNT; ++panel) UNROLL for (int turn = 0; turn < HEIGHT * 8 / THREADS; ++turn) {
-      const int row = threadIdx.x / 8 + turn * (THREADS / 8), chunk = 8 * panel + threadIdx.x % 8;
-      copy_async(tile + offset(row, chunk), rows.first + (top + row) * rows.stride + chunk * 8,
-                 top + row < rows.count && chunk * 8 < WIDTH);
+    UNROLL for (int panel = 0; panel < COUNT; ++panel) {
+      const int across = panel + 1 < COUNT || LAST_COLUMNS > 32 ? 8 : LAST_COLUMNS / 8, down = THREADS / across;
+      UNROLL for (int first = 0; first < HEIGHT; first += down) {
+        const int row = first + threadIdx.x / across, chunk = 8 * panel + threadIdx.x % across;
+        if (down <= HEIGHT || row < HEIGHT)
+          copy_async(tile + offset(row, chunk), rows.first + (top + row) * rows.stride + chunk * 8,
+                     top + row < rows.count && chunk * 8 < WIDTH);
+      }
     }
   }
 
@@ -59,15 +65,15 @@ struct Padding {
 template <class T, int VALUE_HEAD, int KEYS, bool CAUSAL, bool SCALED, bool PADDED>
 struct Softmax {
   using V = Panels<KEYS, VALUE_HEAD>;
-  static constexpr int SUMS = 32 * V::COUNT;
+  static constexpr int SUMS = 8 * V::STEPS;  // those of the columns that exist, in steps of 16
   static constexpr float SLACK = 4, MASKED = -1e30f;
 
   // A thread holds two of its warp's rows; the four threads of a quad share them.
   float factor;
-  float sums[SUMS], peak[2], total[2], fade[2];
+  float sums[32 * V::COUNT], peak[2], total[2], fade[2];
 
   DEVICE void start() {
-    LANES(SUMS) sums[lane] = 0;
+    LANES(32 * V::COUNT) sums[lane] = 0;
     LANES(2) peak[lane] = -INFINITE, total[lane] = 0;
   }
 
@@ -179,8 +185,11 @@ struct Softmax {
   DEVICE void add_values(const u32 (&weights)[KEYS / 4], u32 v_tile) {
     const u64 b = tile_descriptor(v_tile);
     begin_warpgroup_mma();
-    UNROLL for (int step = 0; step < KEYS / 16; ++step) LANES(V::COUNT)
-      warpgroup_mma_64_by_columns((T*)0, sums + 32 * lane, weights + 4 * step, moved(b, (lane * V::PANEL + step * 16 * 128) / 16));
+    UNROLL for (int step = 0; step < KEYS / 16; ++step) LANES(V::COUNT) {
+      const u64 rows = moved(b, (lane * V::PANEL + step * 16 * 128) / 16);
+      if (lane + 1 < V::COUNT) warpgroup_mma_by_columns<64>((T*)0, sums + 32 * lane, weights + 4 * step, rows);
+      else warpgroup_mma_by_columns<V::LAST_COLUMNS>((T*)0, sums + 32 * lane, weights + 4 * step, rows);
+    }
     commit_warpgroup_mma();
   }
 

@@ -20,7 +20,7 @@
   INSTANCE void warpgroup_mma(A*, B*, C*, int, u64, u64, bool);
 MMA(tf32, tf32, float) MMA(e4m3, e4m3, float)
 MMA(f16, f16, float) MMA(bf16, bf16, float) MMA(i8, i8, i32) MMA(i8, u8, i32) MMA(u8, i8, i32) MMA(u8, u8, i32)
-INSTANCE void warpgroup_mma_64_by_columns(f16*, float*, const u32*, u64);
+INSTANCE void warpgroup_mma_by_columns(f16*, float*, int, const u32*, u64);
 INSTANCE void warpgroup_mma_from_registers(bf16*, float*, int, const u32*, u64);
 INSTANCE void warpgroup_mma_from_registers(tf32*, float*, int, const u32*, u64);
 INSTANCE void load_matrices<false>(u32 (&)[4], u32);

@@ -180,15 +180,17 @@ void warpgroup_mma(T*, float (&d)[SUMS], u64 a, u64 b, bool accumulate) {
 }
 
 template <class T>
-void warpgroup_mma_64_by_columns(T*, float* d, const u32* a, u64 b) {
+void warpgroup_mma_by_columns(T*, float* d, int columns, const u32* a, u64 b) {
   struct Fragment { u32 words[4]; };
   const Fragment* all = emulator::exchange(Fragment{{a[0], a[1], a[2], a[3]}});
-  for (int at = 0; at < 32; ++at)
+  for (int at = 0; at < columns / 2; ++at)
     for (int k = 0; k < 16; ++k) {
       const u32& word = all[threadIdx.x % 32 / 4 * 4 + k % 8 / 2].words[at / 2 % 2 + k / 8 * 2];
       d[at] += float(reinterpret_cast<const T*>(&word)[k % 2]) * float(tile_element<T>(b, k, result_column(at)));
     }
 }
+template <int COLUMNS, class T>
+void warpgroup_mma_by_columns(T* type, float* d, const u32* a, u64 b) { warpgroup_mma_by_columns(type, d, COLUMNS, a, b); }
 
 template <class T>
 void warpgroup_mma_from_registers(T*, float* d, int columns, const u32* a, u64 b) {
