@@ -70,7 +70,8 @@ struct Softmax {
 
   // A thread holds two of its warp's rows; the four threads of a quad share them.
   float factor;
-  float sums[32 * V::COUNT], peak[2], total[2], fade[2];
+  float sums[32 * V::COUNT];  // whole panels, as the products name them all; those past SUMS take no register
+  float peak[2], total[2], fade[2];
 
   DEVICE void start() {
     LANES(32 * V::COUNT) sums[lane] = 0;
