@@ -70,6 +70,7 @@ class Ranges:
 
     def __init__(self, graph: Graph, dtype: DType, options: Options, samples: Sequence[Mapping[str, Any]] = ()) -> None:
         self._dtype = dtype
+        self._for_runtime = options.for_runtime
         self._limits = dtypes.limits(dtype)
         self._masking = masking_nodes(graph, options)
         self._masks: set[Tensor] = set()
@@ -162,7 +163,9 @@ class Ranges:
         if node.op in _BOUNDED or is_spelled_norm(node) or _scales_integer_sums(node):
             return Risk.NONE
         if node.is_op("Cast") and not operands:
-            return Risk.SUSPECT if _may_not_fit(node.inputs[0]) else Risk.NONE
+            # A converted file keeps a weight's cast. Without it, ONNX Runtime may fail to load a subgraph's product.
+            widens_weight = self._for_runtime and _is_dequantized_half(node.inputs[0])
+            return Risk.SUSPECT if _may_not_fit(node.inputs[0]) and not widens_weight else Risk.NONE
         risks = [self._risk(tensor, node) for tensor in operands]
         risks = risks[: _DATA_INPUTS.get(node.op)]
         if Risk.HUGE in risks and not (node.is_op("Div") and risks[-1] == Risk.HUGE):
@@ -236,3 +239,11 @@ def _scales_integer_sums(node: Node) -> bool:
 def _may_not_fit(source: Tensor) -> bool:
     """Whether a cast from this tensor can give more than 16 bits hold, or was written to gain precision."""
     return source.dtype is None or source.dtype.itemsize > (2 if isinstance(source, Constant) else 1)
+
+
+def _is_dequantized_half(tensor: Tensor) -> bool:
+    """A weight whose scales are stored in float16 has that type, and is cast only to match its layer."""
+    node = tensor.producer
+    if not node or not node.is_op("DequantizeLinear") or tensor.dtype != dtypes.FLOAT16:
+        return False
+    return isinstance(node.inputs[0], Constant)

@@ -53,3 +53,22 @@ def test_a_generated_sample_ends_in_a_loop_that_does_not(monkeypatch):
     ).graph
     carried = graph.nodes[0].attrs["body"].inputs[2]
     assert np.abs(observe_generated(graph, Cost(1e6, 1e6))[carried]).max() > 65504
+
+
+@pytest.mark.parametrize(
+    ("nodes", "is_wide"),
+    [
+        ("h = DequantizeLinear(w, s)", False),
+        ("h = DequantizeLinear(w, large)", True),
+        ("h = DequantizeLinear(codes, s)", True),
+        ("h = Relu(given)", True),
+    ],
+)
+def test_a_cast_asks_for_precision_unless_it_widens_a_float16_weight(nodes, is_wide):
+    model = parse(
+        f"""g (float[N,2] x, int8[2,2] codes, float16[2,2] given) => (float[N,2] y)
+        <int8[2,2] w = {{1, -2, 3, 4}}, float16 s = {{15360}}, bfloat16 large = {{18560}}> {{
+            {nodes} c = Cast<to=1>(h) y = MatMul(x, c)
+        }}"""
+    )
+    assert ("c" in {tensor.name for tensor in float32_tensors(load(model).graph, "fp16")}) == is_wide
